@@ -1,0 +1,1 @@
+//! Bytes in, canonical records and a report out.

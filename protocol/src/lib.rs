@@ -1,0 +1,1 @@
+//! Types that the service, the worker and the run folder share.

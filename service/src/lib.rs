@@ -1,0 +1,1 @@
+//! What things mean: access, files, jobs, the queue and models.

@@ -1,0 +1,1 @@
+//! One cluster: stage, submit, observe, collect.

@@ -1,0 +1,173 @@
+"""Plays the worker: writes a run folder, starts its supervisors and reads what they leave."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+RUNTIME = Path(__file__).resolve().parents[1]
+SUPERVISOR = RUNTIME / "tunery_runtime" / "supervisor.py"
+PYTHONPATH = f"{RUNTIME}{os.pathsep}{RUNTIME.parent / 'sdk'}"
+MODULES = {"prepare": "prepare", "train": "train", "serve": "engine"}
+PATIENCE_SECONDS = 240
+
+
+def wait_for(condition):
+    deadline = time.monotonic() + PATIENCE_SECONDS
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting for {condition}"
+        time.sleep(0.01)
+    return value
+
+
+def write_records(path, records):
+    path.write_text("".join(json.dumps(record) + "\n" for record in records))
+    return str(path)
+
+
+def chat(*texts):
+    """A record in which the user and the assistant take turns."""
+    roles = ("user", "assistant")
+    return {"messages": [{"role": roles[index % 2], "content": text} for index, text in enumerate(texts)]}
+
+
+class Attempt:
+    def __init__(self, folder, command, env=None, **spec):
+        self.folder = folder
+        self.supervisors = []
+        self.spec = {
+            "version": 1,
+            "command": command,
+            "env": {"PYTHONPATH": PYTHONPATH, "HF_HUB_OFFLINE": "1", **(env or {})},
+            "nodes": 1,
+            "processes_per_node": 1,
+            "gpus_per_node": 0,
+            "cpus_per_node": 1,
+            "node_address": "127.0.0.1",
+            "resume_from": None,
+            "task": {},
+            **spec,
+        }
+        for name in ("home", "scratch"):
+            (folder / name).mkdir(parents=True)
+        (folder / "spec.json").write_text(json.dumps(self.spec))
+
+    @classmethod
+    def of_task(cls, folder, task, **spec):
+        return cls(
+            folder, [sys.executable, "-m", f"tunery_runtime.{MODULES[task['kind']]}"], task=task, **spec
+        )
+
+    @classmethod
+    def of_script(cls, folder, script, **spec):
+        preamble = "import os, sys, time\nfrom pathlib import Path\nfrom tunery import job\n"
+        return cls(folder, [sys.executable, "-c", preamble + script], **spec)
+
+    def launch(self, node=0, name="launch-1", stdin=subprocess.DEVNULL):
+        env = {
+            "PATH": os.defpath,
+            "HOME": str(self.folder / "home"),
+            "TMPDIR": str(self.folder / "scratch"),
+            "TUNERY_LAUNCH_ID": name,
+            "SLURM_NODEID": str(node),
+        }
+        # -S leaves the supervisor with the standard library alone.
+        command = [sys.executable, "-S", SUPERVISOR, self.folder]
+        self.supervisors.append(subprocess.Popen(command, env=env, stdin=stdin))
+        return self.supervisors[-1]
+
+    def __enter__(self):
+        for node in range(self.spec["nodes"]):
+            self.launch(node)
+        return self
+
+    def __exit__(self, *_):
+        for supervisor in self.supervisors:
+            supervisor.kill()
+            supervisor.wait()
+
+    def run(self, expect="completed"):
+        with self:
+            self.wait(expect)
+        return self
+
+    def wait(self, expect):
+        statuses = {supervisor.wait(PATIENCE_SECONDS) for supervisor in self.supervisors}
+        outcomes = {self.exit(node)["outcome"] for node in range(self.spec["nodes"])}
+        assert outcomes == {expect}, f"{self.exit()}\n{self.log()}"
+        assert statuses == {int(expect in ("error", "out_of_memory"))}
+
+    def until(self, condition):
+        """Wait for something that the running attempt is about to do."""
+
+        def check():
+            ended = self.supervisors[0].poll() is not None
+            value = condition()
+            assert value or not ended, f"{self.exit()}\n{self.log()}"
+            return value
+
+        return wait_for(check)
+
+    def request(self, word):
+        (self.folder / "request.draft").write_text(word)
+        (self.folder / "request.draft").replace(self.folder / "request")
+
+    def exit(self, node=0):
+        return json.loads((self.folder / "exit" / f"node-{node}.json").read_text())
+
+    def log(self, node=0):
+        path = self.folder / "logs" / f"node-{node}.log"
+        return path.read_text() if path.exists() else ""
+
+    def events(self, kind):
+        path = self.folder / "events.jsonl"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [event for event in map(json.loads, lines) if event["type"] == kind]
+
+    def metrics(self):
+        return {event["step"]: event["values"] for event in self.events("metrics")}
+
+    def checkpoints(self):
+        folders = (manifest.parent for manifest in self.folder.glob("checkpoints/*/manifest.json"))
+        return dict(sorted((int(folder.name.removeprefix("step-")), folder) for folder in folders))
+
+    @property
+    def outputs(self):
+        return self.folder / "outputs"
+
+
+def preparation(folder, model_dir, records, validation=None, max_length=2048, **spec):
+    folder.mkdir(parents=True, exist_ok=True)
+    task = {
+        "kind": "prepare",
+        "method": "supervised",
+        "model_dir": str(model_dir),
+        "training_records": write_records(folder / "training.jsonl", records),
+        "validation_records": validation and write_records(folder / "validation.jsonl", validation),
+        "max_length": max_length,
+    }
+    return Attempt.of_task(folder, task, **spec)
+
+
+def training(folder, model_dir, prepared_dir, hyperparameters, **spec):
+    task = {
+        "kind": "train",
+        "method": "supervised",
+        "model_dir": str(model_dir),
+        "base_model": {"name": "tunery/tiny", "revision": "0123abcd"},
+        "prepared_dir": str(prepared_dir),
+        "seed": 7,
+        "hyperparameters": {
+            "n_epochs": 3,
+            "batch_size": 8,
+            "learning_rate": 5e-3,
+            "max_steps": None,
+            "max_length": 2048,
+            "checkpoint_every_steps": None,
+            "lora": {"rank": 16, "alpha": 32, "dropout": 0.0},
+            **hyperparameters,
+        },
+    }
+    return Attempt.of_task(folder, task, **spec)

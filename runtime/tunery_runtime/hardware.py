@@ -1,0 +1,45 @@
+"""The device and precision that this process computes with."""
+
+import os
+from dataclasses import dataclass
+
+import torch
+
+from tunery_runtime.task import InputError
+
+PRECISIONS = {"bf16": torch.bfloat16, "fp32": torch.float32}
+
+
+@dataclass(frozen=True)
+class Hardware:
+    device: torch.device
+    dtype: torch.dtype
+
+    def __str__(self) -> str:
+        precision = "bf16" if self.dtype == torch.bfloat16 else "fp32"
+        if self.device.type == "cuda":
+            return f"{torch.cuda.get_device_name(self.device)}, {precision}"
+        return f"CPU, {torch.get_num_threads()} threads, {precision}"
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype == torch.bfloat16)
+
+
+def detect() -> Hardware:
+    if gpus := int(os.environ.get("TUNERY_GPUS_PER_NODE", "0")):
+        found = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        if found < gpus:
+            raise InputError(
+                f"This job was given {gpus} GPU(s) a node, but torch {torch.__version__} finds {found} on "
+                f"{os.uname().nodename}; check the node's NVIDIA driver, or set gpus_per_node to 0."
+            )
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")) % gpus)
+        torch.cuda.set_device(device)
+        has_bf16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    else:
+        device = torch.device("cpu")
+        has_bf16 = any(map(torch.cpu.get_capabilities().get, ("avx512_bf16", "amx_bf16", "bf16")))
+    precision = os.environ.get("TUNERY_PRECISION") or ("bf16" if has_bf16 else "fp32")
+    if precision not in PRECISIONS:
+        raise InputError(f"TUNERY_PRECISION is {precision!r}; use bf16 or fp32.")
+    return Hardware(device, PRECISIONS[precision])

@@ -1,0 +1,1 @@
+"""The `train` task: one loop for every recipe."""

@@ -1,0 +1,49 @@
+"""Working together with the job's other processes."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+
+from tunery import job
+
+# Ranks wait this long for one another, which has to cover reading a large model from a slow disk.
+TIMEOUT = timedelta(minutes=30)
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[None]:
+    if job.world_size() == 1:
+        yield
+        return
+    address, port = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
+    listener = None
+    if job.rank() == 0:
+        # Left to open its own socket, the store would listen on every interface.
+        family = socket.AF_INET6 if ":" in address else socket.AF_INET
+        listener = socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN).detach()
+    store = dist.TCPStore(
+        address, port, job.world_size(), job.rank() == 0, TIMEOUT, master_listen_fd=listener
+    )
+    on_gpu = device.type == "cuda"
+    dist.init_process_group(
+        "nccl" if on_gpu else "gloo",
+        store=store,
+        rank=job.rank(),
+        world_size=job.world_size(),
+        timeout=TIMEOUT,
+        device_id=device if on_gpu else None,
+    )
+    yield
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def add_up(tensor: torch.Tensor) -> None:
+    """Replace the tensor with its sum over all ranks."""
+    if dist.is_initialized():
+        dist.all_reduce(tensor)

@@ -1,0 +1,1 @@
+"""Tunery from Python. Code that runs inside a job uses `tunery.job`."""

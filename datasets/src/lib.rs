@@ -1,1 +1,46 @@
-//! Bytes in, canonical records and a report out.
+//! Bytes in, canonical records and a report out. Synchronous, with no network and no database.
+//!
+//! `containers` turns bytes into loosely shaped records, `layouts` works out what they mean and writes
+//! their canonical form, and `intake` joins the two and keeps the report.
+
+mod containers;
+mod fault;
+mod gallery;
+mod image;
+mod intake;
+mod json;
+mod layouts;
+mod options;
+mod report;
+mod slice;
+mod sorter;
+mod split;
+mod tally;
+mod value;
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::Path;
+
+pub use options::{Format, Limits, Mapping, Options};
+pub use report::{LabelCount, Layout, Lengths, Problem, Report, Severity};
+pub use split::{Split, hold_out, overlap};
+
+use crate::fault::Stop;
+use crate::intake::Intake;
+use crate::slice::Slice;
+
+/// Reads a user's file and writes its usable records to `records` as canonical JSONL.
+///
+/// Anything wrong with the file is in the report; an error is a fault of our own disks. When the
+/// report has a [refusal](Report::refusal), what was written may be only a part of the file.
+pub fn read(source: &Path, options: &Options, records: &mut dyn Write) -> io::Result<Report> {
+    let source = Slice::whole(File::open(source)?)?;
+    let mapping = options.mapping.clone().unwrap_or_default();
+    let mut intake = Intake::new(options, &mapping, records);
+    let outcome = match mapping.check() {
+        Ok(()) => containers::read(source, &mut intake),
+        Err(mistake) => Err(Stop::refuse("invalid_mapping", mistake)),
+    };
+    intake.finish(outcome)
+}

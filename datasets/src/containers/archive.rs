@@ -1,0 +1,211 @@
+//! One pass over a zip or tar. Images are inspected as they go by, and other files are put aside in a
+//! temporary file. Nothing is ever written under a name that the archive chose.
+
+use std::io::{self, BufReader, Read};
+
+use memchr::memmem;
+use zip::ZipArchive;
+use zip::result::ZipError;
+
+use super::{Budget, Kind, Metered, Opened};
+use crate::fault::{Stop, quoted};
+use crate::gallery::{enclosed, name_of};
+use crate::image::{MAX_IMAGE_BYTES, Picture, has_image_extension};
+use crate::intake::Intake;
+use crate::slice::{Slice, Spool};
+use crate::value::is_one_of;
+
+pub type Zip = ZipArchive<BufReader<Slice>>;
+
+pub struct Member {
+    pub path: String,
+    /// Without the compression that it had.
+    pub bytes: Slice,
+    pub is_text: bool,
+}
+
+/// Both lists are in order of path.
+#[derive(Default)]
+pub struct Contents {
+    pub pictures: Vec<Picture>,
+    pub members: Vec<Member>,
+}
+
+pub fn zip_fault(error: ZipError) -> Stop {
+    match error {
+        ZipError::Io(error) => error.into(),
+        ZipError::UnsupportedArchive(_)
+        | ZipError::CompressionMethodNotSupported(_)
+        | ZipError::InvalidPassword => Stop::refuse(
+            "unsupported_file",
+            "The zip has a password, or a compression other than Deflate. Pack it again without, or as a tar.",
+        ),
+        other => Stop::damaged(other),
+    }
+}
+
+pub fn open_zip(source: Slice, budget: &Budget) -> Result<Zip, Stop> {
+    // Opening loads the whole directory, so a count that needs the zip64 record is checked first.
+    let tail = source.load(source.length.saturating_sub(1024), 1024)?;
+    if let Some(count) = memmem::rfind(&tail, b"PK\x06\x06").and_then(|at| tail.get(at + 32..)?.first_chunk())
+    {
+        budget.afford_entries(u64::from_le_bytes(*count))?;
+    }
+    let zip = ZipArchive::new(BufReader::new(source)).map_err(zip_fault)?;
+    budget.afford_entries(zip.len() as u64)?;
+    Ok(zip)
+}
+
+/// Whether the zip is an Office or OpenDocument file.
+pub fn is_document(zip: &Zip) -> bool {
+    ["[Content_Types].xml", "xl/workbook.xml", "META-INF/manifest.xml"]
+        .iter()
+        .any(|name| zip.index_for_name(name).is_some())
+}
+
+/// What operating systems, editors and repositories leave beside the data.
+fn is_clutter(path: &str) -> bool {
+    let (name, lower) = (name_of(path), name_of(path).to_lowercase());
+    path.split('/').any(|part| {
+        part.starts_with('.') || ["__MACOSX", "__pycache__", "$RECYCLE.BIN", "@eaDir"].contains(&part)
+    }) || name.starts_with("~$")
+        || is_one_of(
+            name,
+            "thumbs.db desktop.ini dataset_info.json dataset_infos.json dataset_dict.json state.json",
+        )
+        || (!has_image_extension(name)
+            && matches!(lower.split('.').next(), Some("readme" | "license" | "licence" | "citation")))
+}
+
+pub struct Unpacker<'u, 'i> {
+    budget: &'u Budget<'u>,
+    intake: &'u mut Intake<'i>,
+    spool: Spool<'i>,
+    contents: Contents,
+}
+
+impl<'u, 'i> Unpacker<'u, 'i> {
+    pub fn new(budget: &'u Budget<'u>, intake: &'u mut Intake<'i>) -> Self {
+        Self { budget, spool: Spool::new(&intake.options.scratch), intake, contents: Contents::default() }
+    }
+
+    pub fn zip(mut self, zip: Zip, depth: u32) -> Result<Contents, Stop> {
+        self.walk_zip(zip, "", depth)?;
+        Ok(self.finish())
+    }
+
+    pub fn tar(mut self, opened: Opened) -> Result<Contents, Stop> {
+        self.walk_tar(opened, "")?;
+        Ok(self.finish())
+    }
+
+    /// Of two entries with one path the later is kept, as unpacking would.
+    fn finish(self) -> Contents {
+        fn in_order<T>(items: &mut Vec<T>, path: impl Fn(&T) -> &String) {
+            items.reverse();
+            items.sort_by(|a, b| path(a).cmp(path(b)));
+            items.dedup_by(|a, b| path(a) == path(b));
+        }
+        let mut contents = self.contents;
+        in_order(&mut contents.pictures, |picture| &picture.place);
+        in_order(&mut contents.members, |member| &member.path);
+        contents
+    }
+
+    fn walk_zip(&mut self, mut zip: Zip, root: &str, depth: u32) -> Result<(), Stop> {
+        self.intake.entered("zip");
+        let depth = self.budget.deeper(depth)?;
+        for index in 0..zip.len() {
+            let entry = zip.by_index(index).map_err(zip_fault)?;
+            // Many programs write UTF-8 names without setting the flag for them.
+            let name = match std::str::from_utf8(entry.name_raw()) {
+                Ok(name) => name.to_owned(),
+                Err(_) => entry.name().map_err(zip_fault)?.into_owned(),
+            };
+            let is_link = entry.is_symlink();
+            if let Some(path) = self.admit(root, &name, entry.is_dir(), is_link)? {
+                self.take(path, Box::new(Metered(entry, self.budget)), depth)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn walk_tar(&mut self, opened: Opened, root: &str) -> Result<(), Stop> {
+        self.intake.entered("tar");
+        let depth = self.budget.deeper(opened.depth)?;
+        let mut tar = tar::Archive::new(BufReader::with_capacity(64 << 10, opened.stream));
+        for entry in tar.entries()? {
+            let mut entry = entry?;
+            let kind = entry.header().entry_type();
+            let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
+            let is_folder = kind.is_dir() || kind.is_pax_global_extensions();
+            if let Some(path) =
+                self.admit(root, &name, is_folder, !kind.is_file() && !kind.is_contiguous())?
+            {
+                self.take(path, Box::new(&mut entry), depth)?;
+            }
+        }
+        // A tar that is cut between two entries differs only in lacking its closing blocks. Reading on
+        // also has a compressed one's checksum verified.
+        if io::copy(&mut tar.into_inner(), &mut io::sink())? == 0 {
+            return Err(Stop::damaged("the tar has no end marker"));
+        }
+        Ok(())
+    }
+
+    /// The entry's path from the top of the upload, if it is to be read.
+    fn admit(
+        &mut self,
+        root: &str,
+        name: &str,
+        is_folder: bool,
+        is_link: bool,
+    ) -> Result<Option<String>, Stop> {
+        self.budget.spend_entry()?;
+        let Some(path) = enclosed(name).filter(|path| path.len() <= 4096) else {
+            if is_folder && name == "/" {
+                return Ok(None);
+            }
+            let message = format!(
+                "The entry {} leads out of the archive's folder, or is too long. Pack it with relative paths.",
+                quoted(name)
+            );
+            return Err(Stop::refuse("unsafe_path", message));
+        };
+        if is_folder || is_clutter(&path) {
+            return Ok(None);
+        }
+        if is_link {
+            let message = format!(
+                "{} is a link or a special file, and is skipped. Pack the file itself.",
+                quoted(&path)
+            );
+            self.intake.warn(None, "link_skipped", message);
+            return Ok(None);
+        }
+        Ok(Some(format!("{root}{path}")))
+    }
+
+    fn take(&mut self, path: String, stream: Box<dyn Read + '_>, depth: u32) -> Result<(), Stop> {
+        let mut opened = Opened::new(stream, depth, self.budget, self.intake)?;
+        let (kind, depth) = (opened.kind, opened.depth);
+        if kind == Kind::Image || has_image_extension(&path) {
+            let mut bytes = Vec::new();
+            opened.stream.take(MAX_IMAGE_BYTES + 1).read_to_end(&mut bytes)?;
+            self.contents.pictures.push(Picture::inspect(path, &bytes, self.budget.limits.image_pixels));
+            return Ok(());
+        }
+        if kind == Kind::Tar {
+            return self.walk_tar(opened, &format!("{path}/"));
+        }
+        let bytes = self.spool.keep(&mut opened.stream)?;
+        if kind == Kind::Zip {
+            let zip = open_zip(bytes.clone(), self.budget)?;
+            if !is_document(&zip) {
+                return self.walk_zip(zip, &format!("{path}/"), depth);
+            }
+        }
+        self.contents.members.push(Member { path, bytes, is_text: kind == Kind::Text });
+        Ok(())
+    }
+}

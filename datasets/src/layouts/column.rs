@@ -1,0 +1,132 @@
+//! What a file's first records show about each of its columns.
+
+use std::collections::HashSet;
+
+use super::chat::is_turn;
+use crate::gallery::Gallery;
+use crate::image::has_image_extension;
+use crate::intake::MAX_COLUMNS;
+use crate::json::structured;
+use crate::value::{Value, same_name};
+
+#[derive(Default)]
+pub struct Column {
+    pub name: String,
+    /// Paths to single values inside the column's first nested value.
+    pub paths: Vec<String>,
+    /// The turns say `from`, not `role`.
+    pub sharegpt: bool,
+    /// Each of these counts values that are not blank.
+    pub filled: usize,
+    nested: usize,
+    turns: usize,
+    images: usize,
+    flags: usize,
+    numbers: usize,
+    sentences: usize,
+    short_values: HashSet<String>,
+    long_values: usize,
+}
+
+impl Column {
+    pub fn survey<'v>(records: impl Iterator<Item = &'v Value<'v>>, gallery: &Gallery) -> Vec<Column> {
+        let mut columns: Vec<Column> = Vec::new();
+        for record in records {
+            let entries = &record.entries()[..record.entries().len().min(MAX_COLUMNS)];
+            for (key, value) in entries {
+                // Spellings are one column, unless a record has both.
+                let is_alone = |name: &str| entries.iter().all(|(other, _)| other != name);
+                let known = columns.iter().position(|column| column.name == *key).or_else(|| {
+                    columns.iter().position(|column| same_name(&column.name, key) && is_alone(&column.name))
+                });
+                if known.is_none() && columns.len() < MAX_COLUMNS {
+                    columns.push(Column { name: key.to_string(), ..Column::default() });
+                } else if known.is_none() {
+                    continue;
+                }
+                let index = known.unwrap_or(columns.len() - 1);
+                columns[index].add(value, gallery);
+            }
+        }
+        columns
+    }
+
+    fn add(&mut self, value: &Value, gallery: &Gallery) {
+        if value.is_blank() {
+            return;
+        }
+        self.filled += 1;
+        let shaped = structured(value);
+        if let Some(turn) = shaped.items().first().filter(|first| is_turn(first)) {
+            self.turns += 1;
+            self.sharegpt |= turn.get("role").is_none() && turn.get("from").is_some();
+        }
+        if self.paths.is_empty() && matches!(*shaped, Value::List(_) | Value::Object(_)) {
+            collect_paths(&self.name, &shaped, &mut self.paths);
+        }
+        let Some(text) = value.scalar().map(str::trim) else {
+            self.images += usize::from(matches!(value, Value::Image(_)));
+            self.nested += 1;
+            return;
+        };
+        let flag = value.flag().is_some();
+        self.flags += usize::from(flag);
+        self.numbers += usize::from(!flag && text.parse::<f64>().is_ok());
+        self.sentences += usize::from(text.split_whitespace().nth(2).is_some() || text.len() > 40);
+        self.images +=
+            usize::from(text.len() < 1000 && (has_image_extension(text) || gallery.may_hold(text)));
+        if text.len() <= 64 {
+            self.short_values.insert(text.to_owned());
+        } else {
+            self.long_values += 1;
+        }
+    }
+
+    fn mostly(&self, count: usize) -> bool {
+        count * 2 > self.filled
+    }
+
+    pub fn is_nested(&self) -> bool {
+        self.mostly(self.nested)
+    }
+
+    pub fn has_turns(&self) -> bool {
+        self.mostly(self.turns)
+    }
+
+    pub fn has_images(&self) -> bool {
+        self.mostly(self.images)
+    }
+
+    pub fn has_sentences(&self) -> bool {
+        self.mostly(self.sentences)
+    }
+
+    /// Marks of good and bad, as opposed to classes or scores.
+    pub fn has_flags(&self) -> bool {
+        self.filled == 0 || (self.flags * 2 >= self.filled && self.numbers == 0)
+    }
+
+    /// Short values that recur, or too few values to tell.
+    pub fn may_be_labels(&self) -> bool {
+        let recur = self.short_values.len() * 4 <= self.filled * 3;
+        self.filled > 0 && self.nested + self.long_values == 0 && (recur || self.filled < 4)
+    }
+
+    pub fn has_labels(&self) -> bool {
+        self.may_be_labels() && self.short_values.len() < self.filled && !self.has_sentences()
+    }
+}
+
+fn collect_paths(path: &str, value: &Value, paths: &mut Vec<String>) {
+    match value {
+        _ if paths.len() == 6 => {}
+        Value::List(items) => {
+            items.iter().take(1).for_each(|item| collect_paths(&format!("{path}[0]"), item, paths))
+        }
+        Value::Object(entries) => {
+            entries.iter().for_each(|(key, value)| collect_paths(&format!("{path}.{key}"), value, paths));
+        }
+        _ => paths.push(path.to_owned()),
+    }
+}

@@ -1,0 +1,341 @@
+//! Choosing a layout and a column for each of its fields, or else asking.
+
+use super::Plan;
+use super::column::Column;
+use super::fields::Field::{self, *};
+use super::fields::{MEANINGFUL, is_bookkeeping};
+use super::path::Path;
+use crate::fault::{listed, quoted};
+use crate::value::{column_name, is_one_of, same_name};
+use crate::{Layout, Mapping};
+
+/// Where a mapping's fields fit several layouts, the first is meant.
+const LAYOUTS: [Layout; 9] = [
+    Layout::Text,
+    Layout::LabelledText,
+    Layout::LabelledImages,
+    Layout::CaptionedImages,
+    Layout::PromptCompletion,
+    Layout::Alpaca,
+    Layout::Chat,
+    Layout::Sharegpt,
+    Layout::Preference,
+];
+
+pub fn check_mapping(mapping: &Mapping) -> Result<(), String> {
+    mapped_layout(mapping).map(drop)
+}
+
+/// The layout whose required fields the mapping gives. Without any, they are still to be detected.
+fn mapped_layout(mapping: &Mapping) -> Result<Option<Layout>, String> {
+    let mut fields = Vec::new();
+    for (name, path) in &mapping.columns {
+        let names = || listed(Field::ALL.map(|field| field.name(Layout::Chat)));
+        let field = Field::named(name).ok_or_else(|| {
+            format!(
+                "{} is not a field. In `columns`, each key is one of {}, and its value is your column.",
+                quoted(name),
+                names()
+            )
+        })?;
+        if fields.contains(&field) || path.len() > 1000 {
+            return Err(format!("{} is given twice, or its path is over 1,000 bytes.", quoted(name)));
+        }
+        fields.extend((!path.is_empty()).then_some(field));
+    }
+    let takes = |layout, field: &Field| {
+        Field::required(layout).contains(field) || Field::optional(layout).contains(field)
+    };
+    let is_complete = |layout| Field::required(layout).iter().all(|field| fields.contains(field));
+    let alpaca_words = mapping.columns.contains_key("instruction");
+    let candidates: Vec<Layout> = (LAYOUTS.into_iter())
+        .filter(|&layout| {
+            mapping
+                .layout
+                .map_or(!alpaca_words || layout != Layout::PromptCompletion, |given| given == layout)
+        })
+        .filter(|&layout| fields.iter().all(|field| takes(layout, field)))
+        .collect();
+    if let Some(&layout) = candidates.iter().find(|&&layout| is_complete(layout)) {
+        return Ok(Some(layout));
+    }
+    let names = |layout, fields: &[Field]| listed(fields.iter().map(|field| field.name(layout)));
+    match (mapping.layout, candidates.is_empty()) {
+        (_, false) => Ok(None),
+        (Some(layout), true) => Err(format!(
+            "The layout {layout} takes the fields {}. Change `columns` or `layout`.",
+            names(layout, &[Field::required(layout), Field::optional(layout)].concat())
+        )),
+        (None, true) => {
+            Err(format!("No layout has all of the fields {}. Leave one out.", names(Layout::Chat, &fields)))
+        }
+    }
+}
+
+/// The plan for a file with these columns, or the question to put to the user.
+pub fn plan(columns: &[Column], mapping: &Mapping) -> Result<Plan, String> {
+    let mut detector = Detector { columns, mapping, sources: Vec::new() };
+    detector.run().map_err(|doubt| {
+        let paths = columns.iter().flat_map(|column| &column.paths).collect::<Vec<_>>();
+        let nested = if paths.is_empty() { String::new() } else { format!(" (holding {})", listed(paths)) };
+        format!(
+            "{doubt} The columns are {}{nested}. Say which to use with a mapping, such as \
+             {{\"columns\": {{\"prompt\": \"…\", \"completion\": \"…\"}}}} or {{\"columns\": {{\"text\": \"…\", \"label\": \"…\"}}}}.",
+            listed(columns.iter().map(|column| &column.name))
+        )
+    })
+}
+
+struct Detector<'a> {
+    columns: &'a [Column],
+    mapping: &'a Mapping,
+    sources: Vec<(Field, Path)>,
+}
+
+impl<'a> Detector<'a> {
+    fn run(&mut self) -> Result<Plan, String> {
+        self.bind_mapped()?;
+        let mapped = mapped_layout(self.mapping)?;
+        let layout = match mapped.or(self.mapping.layout) {
+            Some(layout) => layout,
+            None => self.guess_layout()?,
+        };
+        for &field in Field::required(layout) {
+            self.bind_required(field, layout)?;
+        }
+        for &field in Field::optional(layout) {
+            // A user who names the prompt has said what the model is to see.
+            if !(mapped.is_some()
+                && self.mapping_names(Prompt)
+                && matches!(field, Input | Messages | Reasoning))
+            {
+                self.bind_optional(field, layout);
+            }
+        }
+        let guessed = mapped.is_none() && self.mapping.layout.is_none();
+        if guessed {
+            self.check_leftovers(layout)?;
+        }
+        let sharegpt = self.bound(Messages).is_some_and(|column| column.sharegpt);
+        let layout = if layout == Layout::Chat && sharegpt { Layout::Sharegpt } else { layout };
+        Ok(Plan::new(layout, std::mem::take(&mut self.sources), guessed))
+    }
+
+    fn mapping_names(&self, field: Field) -> bool {
+        self.mapping.columns.keys().any(|name| Field::named(name) == Some(field))
+    }
+
+    fn bind_mapped(&mut self) -> Result<(), String> {
+        let exists = |name: &str| self.columns.iter().any(|column| same_name(&column.name, name));
+        for (name, written) in self.mapping.columns.iter().filter(|(_, written)| !written.is_empty()) {
+            let is_column = self.columns.iter().any(|column| column.name.trim() == written.trim());
+            let path = Path::parse(written).filter(|path| !is_column && path.columns().all(exists));
+            let path = path.or_else(|| exists(written).then(|| Path::column(written))).ok_or_else(|| {
+                format!("The mapping names {}, which is not a column. If a table has no header, set `header` to false.", quoted(written))
+            })?;
+            self.sources.extend(Field::named(name).map(|field| (field, path)));
+        }
+        Ok(())
+    }
+
+    fn has(&self, field: Field) -> bool {
+        self.sources.iter().any(|(bound, _)| *bound == field)
+    }
+
+    fn bound(&self, field: Field) -> Option<&'a Column> {
+        let mut paths = self.sources.iter().filter(|(bound, _)| *bound == field);
+        paths.find_map(|(_, path)| self.columns.iter().find(|column| path.reads(&column.name)))
+    }
+
+    fn is_free(&self, name: &str) -> bool {
+        !self.sources.iter().any(|(_, path)| path.reads(name))
+    }
+
+    fn free(&self) -> impl Iterator<Item = &'a Column> {
+        self.columns.iter().filter(|column| self.is_free(&column.name))
+    }
+
+    /// The free columns that bear one of the names, in the order of the names.
+    fn named(&self, names: &str) -> Vec<&'a Column> {
+        names
+            .split(' ')
+            .flat_map(|name| self.free().filter(move |column| same_name(&column.name, name)))
+            .collect()
+    }
+
+    /// The free columns that could be the field, the likeliest first.
+    fn candidates(&self, field: Field, layout: Layout) -> Vec<&'a Column> {
+        let mut found = self.named(field.aliases());
+        match field {
+            Messages => {
+                found
+                    .retain(|column| column.has_turns() || is_one_of(&column.name, "messages conversations"));
+                if found.is_empty() {
+                    let is_other = |name| {
+                        [Chosen, Rejected, Completion, History].iter().any(|f| is_one_of(name, f.aliases()))
+                    };
+                    found =
+                        self.free().filter(|column| column.has_turns() && !is_other(&column.name)).collect();
+                }
+            }
+            Image => {
+                found.retain(|column| column.has_images());
+                if found.is_empty() {
+                    found =
+                        self.free().filter(|column| column.has_images() && !column.has_labels()).collect();
+                }
+            }
+            Prompt | Completion => found.retain(|column| !column.is_nested()),
+            Text if found.is_empty() && layout != Layout::Text => found = self.named(Prompt.aliases()),
+            _ => {}
+        }
+        found.sort_by_key(|column| column.filled == 0);
+        found
+    }
+
+    fn offers(&self, field: Field, layout: Layout) -> bool {
+        self.has(field) || !self.candidates(field, layout).is_empty()
+    }
+
+    fn guess_layout(&mut self) -> Result<Layout, String> {
+        if let Some(layout) = self.guess_headerless() {
+            return Ok(layout);
+        }
+        let fits = |layout| {
+            Field::required(layout).iter().all(|&field| self.offers(field, layout))
+                && self
+                    .sources
+                    .iter()
+                    .all(|(f, _)| Field::required(layout).contains(f) || Field::optional(layout).contains(f))
+        };
+        if fits(Layout::Preference) {
+            return Ok(Layout::Preference);
+        }
+        if fits(Layout::Chat) {
+            return Ok(Layout::Chat);
+        }
+        if fits(Layout::Alpaca) {
+            let extras = [System, Tools, History, Reasoning]
+                .into_iter()
+                .any(|field| self.offers(field, Layout::Alpaca));
+            let prompts = self.named("prompt query user input context passage question").len();
+            let needs_turns = extras || prompts > 1 || !self.named("instruction instructions").is_empty();
+            return Ok(if needs_turns || !fits(Layout::PromptCompletion) {
+                Layout::Alpaca
+            } else {
+                Layout::PromptCompletion
+            });
+        }
+        match (fits(Layout::LabelledImages), fits(Layout::CaptionedImages)) {
+            (true, true) => Err("The images have both labels and captions.".into()),
+            (true, false) => Ok(Layout::LabelledImages),
+            (false, true) => Ok(Layout::CaptionedImages),
+            _ if fits(Layout::LabelledText) => Ok(Layout::LabelledText),
+            _ if fits(Layout::Text) => Ok(Layout::Text),
+            _ => Err("The layout is not clear from the columns' names.".into()),
+        }
+    }
+
+    /// Two columns without names are understood only if one plainly holds the other's labels.
+    fn guess_headerless(&mut self) -> Option<Layout> {
+        let [first, second] = self.columns else { return None };
+        if first.name != column_name(0) || second.name != column_name(1) || !self.sources.is_empty() {
+            return None;
+        }
+        let (input, label) = if second.has_labels() { (first, second) } else { (second, first) };
+        let (layout, field) = match () {
+            () if !label.has_labels() => return None,
+            () if input.has_images() => (Layout::LabelledImages, Image),
+            () if input.has_sentences() => (Layout::LabelledText, Text),
+            () => return None,
+        };
+        self.sources = vec![(field, Path::column(&input.name)), (Label, Path::column(&label.name))];
+        Some(layout)
+    }
+
+    fn bind_required(&mut self, field: Field, layout: Layout) -> Result<(), String> {
+        if self.has(field) {
+            return Ok(());
+        }
+        let name = field.name(layout);
+        let found = self.candidates(field, layout);
+        let Some(best) = found.first() else {
+            return Err(format!("No column seems to be the `{name}` of {layout}."));
+        };
+        // The field's own name settles the matter. Otherwise a rival must have a role of its own.
+        let is_rival = |other: &&&Column| {
+            let is_input = field == Prompt && is_one_of(&other.name, Input.aliases());
+            let settled = same_name(&best.name, name) || field == Image || is_input;
+            other.filled > 0 && (same_name(&other.name, &best.name) || !settled)
+        };
+        if let Some(rival) = found[1..].iter().find(is_rival) {
+            return Err(format!(
+                "Either {} or {} could be the `{name}`.",
+                quoted(&best.name),
+                quoted(&rival.name)
+            ));
+        }
+        self.sources.push((field, Path::column(&best.name)));
+        if field == Messages {
+            self.bind_aliases(field, "messages conversations");
+        }
+        Ok(())
+    }
+
+    /// Binds every name of the field, since a key may first appear long after the sampled records.
+    fn bind_optional(&mut self, field: Field, layout: Layout) {
+        if self.mapping_names(field) {
+            return;
+        }
+        match field {
+            Prompt => self
+                .sources
+                .extend(self.named(Prompt.aliases()).first().map(|c| (Prompt, Path::column(&c.name)))),
+            Messages if layout == Layout::Preference => {
+                self.bind_aliases(field, "messages conversations conversation")
+            }
+            Completion => self.bind_aliases(field, "completion response output answer"),
+            _ => self.bind_aliases(field, field.aliases()),
+        }
+    }
+
+    fn bind_aliases(&mut self, field: Field, names: &str) {
+        for name in names.split(' ') {
+            let column = self.columns.iter().find(|column| same_name(&column.name, name));
+            let is_mark = matches!(field, Desirable | Undesirable);
+            if self.is_free(name) && column.is_none_or(|column| !is_mark || column.has_flags()) {
+                self.sources.push((field, Path::column(column.map_or(name, |column| &column.name))));
+            }
+        }
+    }
+
+    fn check_leftovers(&self, layout: Layout) -> Result<(), String> {
+        let matters = |column: &&Column| {
+            let name = column.name.as_str();
+            let is = |field: Field| is_one_of(name, field.aliases());
+            match layout {
+                Layout::Chat | Layout::Sharegpt => is(Chosen) || is(Rejected),
+                Layout::Preference => false,
+                _ if is_one_of(name, MEANINGFUL) => true,
+                Layout::Alpaca | Layout::PromptCompletion => is(Input) || is(Chosen) || is(Rejected),
+                Layout::LabelledImages | Layout::CaptionedImages => false,
+                _ if is(Prompt) || is(Input) || (is(Completion) && column.has_sentences()) => true,
+                Layout::LabelledText => false,
+                Layout::Text => {
+                    let is_aside = is_bookkeeping(name) || is_one_of(name, "title author");
+                    column.has_images() || (!is_aside && (column.may_be_labels() || column.has_sentences()))
+                }
+            }
+        };
+        let doubt =
+            |column: &Column| format!("Read as {layout}, the file would lose {}.", quoted(&column.name));
+        if let Some(column) = self.free().filter(|column| column.filled > 0).find(matters) {
+            return Err(doubt(column));
+        }
+        // Only one column can be the input, though several names were bound in case.
+        let inputs = self.sources.iter().filter(|(field, _)| *field == Input);
+        let mut filled =
+            inputs.filter_map(|(_, path)| self.columns.iter().find(|c| c.filled > 0 && path.reads(&c.name)));
+        filled.nth(1).map_or(Ok(()), |column| Err(doubt(column)))
+    }
+}

@@ -13,13 +13,21 @@ SECRET = "a-secret"
 
 
 class Replica:
-    def __init__(self, attempt):
+    def __init__(self, address, attempt=None):
+        self.address = address
         self.attempt = attempt
-        self.address = attempt.until(lambda: attempt.events("listening"))[0]["address"]
         self.client = openai.OpenAI(base_url=f"http://{self.address}/v1", api_key=SECRET, max_retries=0)
 
     def connect(self):
         return closing(HTTPConnection(self.address, timeout=PATIENCE_SECONDS))
+
+    def is_listening(self):
+        try:
+            with self.connect() as connection:
+                connection.connect()
+        except ConnectionError:
+            return False
+        return True
 
     def call(self, method, path, body, secret=SECRET, key=None):
         """The status and the body, parsed if it is JSON."""
@@ -61,6 +69,6 @@ class Replica:
 def serving(folder, model_dir, settings=None, **spec):
     task = {"kind": "serve", "model_dir": str(model_dir), "secret": SECRET, "idle_seconds": 3600}
     with Attempt.of_task(folder, task | (settings or {}), **spec) as attempt:
-        replica = Replica(attempt)
+        replica = Replica(attempt.until(lambda: attempt.events("listening"))[0]["address"], attempt)
         with replica.client:
             yield replica

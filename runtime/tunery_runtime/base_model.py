@@ -34,7 +34,7 @@ def context_length(config: Any) -> int | None:
 
 def load_causal_lm(folder: Path, hardware: "Hardware") -> Any:
     logging.disable_progress_bar()  # type: ignore[no-untyped-call]
-    model, report = AutoModelForCausalLM.from_pretrained(
+    loaded: Any = AutoModelForCausalLM.from_pretrained(
         folder,
         config=load_config(folder),
         dtype=hardware.dtype,
@@ -43,6 +43,7 @@ def load_causal_lm(folder: Path, hardware: "Hardware") -> Any:
         output_loading_info=True,
         **LOCAL_ONLY,
     )
+    model, report = loaded
     if missing := sorted(report["missing_keys"]):
         raise InputError(
             f"The base model lacks {len(missing)} of a language model's weights, such as {missing[0]}; "

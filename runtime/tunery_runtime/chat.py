@@ -46,7 +46,7 @@ class Turn(NamedTuple):
 class ChatFormat:
     """A model's tokenizer, chat template and stop tokens."""
 
-    def __init__(self, tokenizer: Any, stop_ids: list[int]) -> None:
+    def __init__(self, tokenizer: Any, stop_ids: list[int | None]) -> None:
         self._tokenizer = tokenizer
         self.has_own_template = bool(tokenizer.chat_template)
         if not self.has_own_template:

@@ -29,6 +29,11 @@ KNOWN_SETTINGS = frozenset(
         *("megatron_core", "peft_version", "qalora_group_size", "revision", "task_type"),
     }
 )
+PLAIN_VALUES: dict[str, list[Any]] = {
+    "peft_type": ["LORA"],
+    "bias": ["none"],
+    "init_lora_weights": [True, False, "gaussian"],
+}
 
 
 class AdaptedModel:
@@ -96,7 +101,8 @@ class AdaptedModel:
 
 def _require_plain_lora(config: dict[str, Any]) -> None:
     unsupported = [name for name, value in config.items() if value and name not in KNOWN_SETTINGS]
-    expected = {"peft_type": ["LORA"], "bias": ["none"], "init_lora_weights": [True, False, "gaussian"]}
-    unsupported += [name for name, values in expected.items() if config.get(name, values[0]) not in values]
+    unsupported += [
+        name for name, values in PLAIN_VALUES.items() if config.get(name, values[0]) not in values
+    ]
     if unsupported:
         raise InputError(f"Only plain LoRA adapters are served, and this one sets {', '.join(unsupported)}.")

@@ -8,6 +8,7 @@ from datetime import timedelta
 
 import torch
 import torch.distributed as dist
+from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
 from tunery import job
 
@@ -26,9 +27,7 @@ def joined(device: torch.device) -> Iterator[None]:
         # Left to open its own socket, the store would listen on every interface.
         family = socket.AF_INET6 if ":" in address else socket.AF_INET
         listener = socket.create_server((address, port), family=family, backlog=socket.SOMAXCONN).detach()
-    store = dist.TCPStore(
-        address, port, job.world_size(), job.rank() == 0, TIMEOUT, master_listen_fd=listener
-    )
+    store = TCPStore(address, port, job.world_size(), job.rank() == 0, TIMEOUT, master_listen_fd=listener)
     on_gpu = device.type == "cuda"
     dist.init_process_group(
         "nccl" if on_gpu else "gloo",

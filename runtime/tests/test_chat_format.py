@@ -146,6 +146,12 @@ def test_what_a_template_would_drop_is_refused():
         learned(format_of("tools")[0], {"messages": messages})
 
 
+def test_a_stop_token_inside_an_answer_is_refused():
+    format = ChatFormat(build_tokenizer(template("<|{{ m.role }}|><|end|>{{ m.content }}<|end|>")), [])
+    with pytest.raises(InputError, match="stop token inside"):
+        learned(format, chat("q", "a"))
+
+
 def test_a_template_whose_prompt_does_not_lead_to_its_answer_is_refused():
     format = ChatFormat(build_tokenizer(template(TURN, prompt="<|assistant|><think>")), [])
     with pytest.raises(InputError, match="differ from what is served"):

@@ -114,8 +114,7 @@ class ChatFormat:
                     )
                 prompt = self._encode(checked[:index], tools, prompt=True)
                 answer = self._after(prompt, self._encode(checked[: index + 1], tools, prompt=False))
-                end = next((at for at, token in enumerate(answer) if token in self.stop_ids), None)
-                yield Turn(prompt, [*answer, self.end_of_turn] if end is None else answer[: end + 1])
+                yield Turn(prompt, self._up_to_stop(answer))
 
     def decode(self, ids: list[int], *, special: bool = False) -> str:
         text: str = self._tokenizer.decode(
@@ -177,6 +176,20 @@ class ChatFormat:
             return self._tokenizer.apply_chat_template(messages, tools=tools or None, **options)
         except (TemplateError, TypeError) as error:
             raise InputError(f"The model's chat template refuses this conversation: {error}") from error
+
+    def _up_to_stop(self, answer: list[int]) -> list[int]:
+        """The answer with exactly one stop token, at its end."""
+        stops = [at for at, token in enumerate(answer) if token in self.stop_ids]
+        if not stops:
+            return [*answer, self.end_of_turn]
+        if self.decode(
+            [token for token in answer[stops[0] : stops[-1]] if token not in self.stop_ids]
+        ).strip():
+            raise InputError(
+                "The model's chat template puts a stop token inside this answer, so the rest would be lost; "
+                "choose another base model."
+            )
+        return answer[: stops[0] + 1]
 
     def _after(self, prompt: list[int], whole: list[int]) -> list[int]:
         """The rest of `whole`. A token that spans the prompt's end is cut there, as it is in serving."""

@@ -9,7 +9,7 @@ use crate::gallery::Gallery;
 use crate::layouts::{self, Column, Facts, Plan};
 use crate::report::{Place, shorten};
 use crate::tally::Tally;
-use crate::value::{Value, same_name};
+use crate::value::Value;
 use crate::{Layout, Mapping, Options, Report, Severity};
 
 const SAMPLE_RECORDS: usize = 200;
@@ -117,7 +117,10 @@ impl<'a> Intake<'a> {
         sample.into_iter().try_for_each(|(line, record)| self.take(line, record))
     }
 
-    fn adopt(&mut self, plan: Plan, columns: &[Column]) {
+    fn adopt(&mut self, mut plan: Plan, columns: &[Column]) {
+        for (index, column) in columns.iter().enumerate() {
+            plan.meet(index, &column.name);
+        }
         let is_chat = |layout| matches!(layout, Layout::Chat | Layout::Sharegpt | Layout::Alpaca);
         match self.report.layout {
             Some(earlier) if earlier == plan.layout || (is_chat(earlier) && is_chat(plan.layout)) => {}
@@ -130,7 +133,7 @@ impl<'a> Intake<'a> {
             }
             None => {
                 self.report.layout = Some(plan.layout);
-                self.report.fields = plan.fields(columns);
+                self.report.fields = plan.fields();
                 self.warn_of_unused(
                     columns.iter().map(|column| &*column.name).filter(|name| plan.drops(name)).collect(),
                 );
@@ -156,15 +159,17 @@ impl<'a> Intake<'a> {
     }
 
     fn is_new_key(&mut self, key: &str) -> bool {
-        let new = self.keys.len() < MAX_COLUMNS && !self.keys.iter().any(|known| known == key);
+        let key = shorten(key, 200);
+        let new = self.keys.len() < MAX_COLUMNS && !self.keys.contains(&key);
         if new {
-            self.keys.push(shorten(key, 200));
+            self.keys.push(key);
         }
         new
     }
 
     fn take(&mut self, line: Option<u64>, record: Result<Value, Flaw>) -> Result<(), Stop> {
         self.canonical.clear();
+        record.iter().for_each(|record| self.meet_keys(record));
         let facts = match (&record, &self.plan) {
             (Err(flaw), _) => Err(flaw.clone()),
             (Ok(record), Some(plan)) => {
@@ -185,16 +190,20 @@ impl<'a> Intake<'a> {
             Ok(facts) => self.accept(facts)?,
             Err(flaw) => self.report.note(Severity::Error, &self.place, flaw),
         }
-        for (index, (key, _)) in record.iter().flat_map(Value::entries).enumerate() {
-            if self.keys.get(index).is_none_or(|known| known != key)
-                && !self.keys.iter().any(|known| same_name(known, key))
-                && self.is_new_key(key)
-                && self.plan.as_ref().is_some_and(|plan| plan.drops(key))
-            {
-                self.warn_of_unused(vec![key]);
+        Ok(())
+    }
+
+    /// A key may first appear long after the records that the plan was made from.
+    fn meet_keys(&mut self, record: &Value) {
+        for (index, (key, _)) in record.entries().iter().enumerate() {
+            let Some(plan) = &mut self.plan else { return };
+            if plan.meet(index, key) {
+                let is_dropped = plan.drops(key);
+                if self.is_new_key(key) && is_dropped {
+                    self.warn_of_unused(vec![key]);
+                }
             }
         }
-        Ok(())
     }
 
     fn accept(&mut self, mut facts: Facts) -> Result<(), Stop> {
@@ -227,7 +236,12 @@ impl<'a> Intake<'a> {
         }
         self.out.flush()?;
         self.report.columns = self.keys;
-        self.tally.finish(&mut self.report)?;
+        if self.report.question.is_some() {
+            (self.report.valid_records, self.report.undesirable_records) = (0, 0);
+            self.report.fields.clear();
+        } else {
+            self.tally.finish(&mut self.report)?;
+        }
         Ok(self.report)
     }
 }

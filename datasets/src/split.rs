@@ -6,7 +6,7 @@ use std::io::{self, BufRead, BufReader, Write};
 use std::path::Path;
 
 use memchr::memmem;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed, xxh3_128};
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::sorter::Sorter;
 
@@ -19,29 +19,43 @@ pub struct Split {
     pub validation: u64,
 }
 
-/// The part of a canonical line that the model is given: its opening turns, prompt, text or image.
-///
-/// Searching the bytes is exact, because every quote inside a JSON string has a backslash before it.
-pub(crate) fn prompt_of(line: &[u8]) -> &[u8] {
-    let end = if line.starts_with(br#"{"messages""#) {
-        memmem::find(line, br#"{"role":"user""#).and_then(|user| {
-            let rest = &line[user..];
-            let answer = memmem::find(rest, br#",{"role":"assistant""#);
-            let before = &rest[..answer.unwrap_or(rest.len())];
-            Some(user + memmem::find(before, br#"],"chosen":"#).or(answer)?)
-        })
-    } else {
-        [&br#","completion":"#[..], br#","label":"#, br#","text":"#]
-            .iter()
-            .find_map(|key| memmem::find(line, key))
-    };
-    &line[..end.unwrap_or(line.len())]
+/// A canonical line, in the two parts that make it the record it is.
+pub(crate) struct Identity<'a> {
+    /// What the model is given: the opening turns, the prompt, the text, or the image's hash.
+    pub prompt: &'a [u8],
+    pub answer: &'a [u8],
 }
 
-/// Records with the same label share a stratum, and so do all records without one.
-fn stratum_of(line: &[u8]) -> u64 {
-    let answer = &line[prompt_of(line).len()..];
-    if answer.starts_with(br#","label":"#) { xxh3_64(answer) } else { 0 }
+impl<'a> Identity<'a> {
+    /// Searching the bytes is exact, because every quote inside a JSON string has a backslash before it.
+    pub fn of(line: &'a [u8]) -> Self {
+        let find = |from: usize, key: &str| memmem::find(&line[from..], key.as_bytes()).map(|at| from + at);
+        let end = if line.starts_with(br#"{"messages""#) {
+            find(0, r#"{"role":"user""#).and_then(|user| {
+                // Only a preference pair has a list that opens with an answer.
+                let answer = find(user, r#"{"role":"assistant""#)?;
+                Some(if line[..answer].ends_with(br#"],"chosen":["#) { answer - 12 } else { answer - 1 })
+            })
+        } else {
+            [r#","completion":"#, r#","label":"#, r#","text":"#].iter().find_map(|key| find(0, key))
+        };
+        let (prompt, answer) = line.split_at(end.unwrap_or(line.len()));
+        match line.starts_with(br#"{"image""#).then(|| find(prompt.len(), r#","image_hash":"#)).flatten() {
+            Some(hash) => Self { prompt: &line[hash..], answer: &line[prompt.len()..hash] },
+            None => Self { prompt, answer },
+        }
+    }
+
+    /// The hash of the prompt, and that of the whole.
+    pub fn hashes(&self, seed: u64) -> [u64; 2] {
+        let prompt = xxh3_64_with_seed(self.prompt, seed);
+        [prompt, xxh3_64_with_seed(self.answer, prompt)]
+    }
+
+    /// Records with the same label share a stratum, and so do all records without one.
+    fn stratum(&self) -> u64 {
+        if self.answer.starts_with(br#","label":"#) { xxh3_64(self.answer) } else { 0 }
+    }
 }
 
 fn each_line(path: &Path, mut visit: impl FnMut(&[u8]) -> io::Result<()>) -> io::Result<()> {
@@ -71,13 +85,13 @@ pub fn hold_out(
     training: &mut dyn Write,
     validation: &mut dyn Write,
 ) -> io::Result<Option<Split>> {
-    let group_of = |line: &[u8]| xxh3_64_with_seed(prompt_of(line), seed);
     let mut sorter = Sorter::new(folder_of(records));
     let mut quotas = Quotas::default();
     each_line(records, |line| {
-        let stratum = stratum_of(line);
+        let identity = Identity::of(line);
+        let ([group, whole], stratum) = (identity.hashes(seed), identity.stratum());
         quotas.count(stratum);
-        sorter.push([group_of(line), stratum, xxh3_64(line)])
+        sorter.push([group, stratum, whole])
     })?;
 
     // Sorting by the seeded hash both gathers each group and shuffles the groups.
@@ -106,7 +120,8 @@ pub fn hold_out(
 
     let mut split = Split { training: 0, validation: 0 };
     each_line(records, |line| {
-        let (out, count): (&mut dyn Write, _) = match held.contains(&group_of(line)) {
+        let [group, _] = Identity::of(line).hashes(seed);
+        let (out, count): (&mut dyn Write, _) = match held.contains(&group) {
             true => (validation, &mut split.validation),
             false => (training, &mut split.training),
         };
@@ -166,15 +181,15 @@ pub fn overlap(training: &Path, validation: &Path) -> io::Result<u64> {
     let mut sorter = Sorter::new(folder_of(training));
     for (side, path) in [(0, training), (1, validation)] {
         each_line(path, |line| {
-            let hash = xxh3_128(line);
-            sorter.push([(hash >> 64) as u64, hash as u64, side])
+            let [prompt, whole] = Identity::of(line).hashes(0);
+            sorter.push([prompt, whole, side])
         })?;
     }
     let (mut shared, mut trained) = (0, None);
-    sorter.drain(|[high, low, side]| {
+    sorter.drain(|[prompt, whole, side]| {
         match side {
-            0 => trained = Some((high, low)),
-            _ => shared += u64::from(trained == Some((high, low))),
+            0 => trained = Some((prompt, whole)),
+            _ => shared += u64::from(trained == Some((prompt, whole))),
         }
         Ok(())
     })?;

@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BinaryHeap, HashMap};
 use std::io;
 use std::path::Path;
 
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::fault::{Stop, flaw, quoted};
 use crate::layouts::Facts;
 use crate::report::{LISTED_PER_CODE, Place, shorten};
 use crate::sorter::Sorter;
-use crate::split::prompt_of;
+use crate::split::Identity;
 use crate::{LabelCount, Layout, Lengths, Report, Severity};
 
 const MAX_CLASSES: usize = 100_000;
@@ -45,9 +45,7 @@ impl Tally {
     }
 
     pub fn add(&mut self, line: &str, facts: &Facts, place: &Place) -> Result<(), Stop> {
-        let prompt = prompt_of(line.as_bytes());
-        let prompt_hash = facts.image.unwrap_or_else(|| xxh3_64(prompt));
-        let record_hash = xxh3_64_with_seed(&line.as_bytes()[prompt.len()..], prompt_hash);
+        let [prompt_hash, record_hash] = Identity::of(line.as_bytes()).hashes(0);
         let line_number = place.line.filter(|_| place.file.is_none());
         let entry = [prompt_hash, record_hash, place.record.unwrap_or(0), line_number.unwrap_or(0)];
         self.hashes.push(entry).map_err(Stop::Io)?;

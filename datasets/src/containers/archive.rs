@@ -1,19 +1,22 @@
 //! One pass over a zip or tar. Images are inspected as they go by, and other files are put aside in a
 //! temporary file. Nothing is ever written under a name that the archive chose.
 
+use std::cell::Cell;
 use std::io::{self, BufReader, Read};
 
 use memchr::memmem;
 use zip::ZipArchive;
 use zip::result::ZipError;
 
-use super::{Budget, Kind, Metered, Opened};
+use super::{Budget, HEAD_BYTES, Kind, Metered, Opened};
 use crate::fault::{Stop, quoted};
 use crate::gallery::{enclosed, name_of};
 use crate::image::{MAX_IMAGE_BYTES, Picture, has_image_extension};
 use crate::intake::Intake;
 use crate::slice::{Slice, Spool};
 use crate::value::is_one_of;
+
+const MAX_TAR_HEADER_BYTES: u64 = 4 << 20;
 
 pub type Zip = ZipArchive<BufReader<Slice>>;
 
@@ -71,10 +74,22 @@ fn is_clutter(path: &str) -> bool {
     }) || name.starts_with("~$")
         || is_one_of(
             name,
-            "thumbs.db desktop.ini dataset_info.json dataset_infos.json dataset_dict.json state.json",
+            "thumbs.db desktop.ini dataset_info.json dataset_infos.json dataset_dict.json state.json sample_submission.csv",
         )
         || (!has_image_extension(name)
             && matches!(lower.split('.').next(), Some("readme" | "license" | "licence" | "citation")))
+}
+
+/// Bounds what the tar library reads between two entries, since it holds their long names in memory.
+struct Allowed<'a, R>(R, &'a Cell<u64>);
+
+impl<R: Read> Read for Allowed<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        let read = self.0.read(buffer)?;
+        let left = self.1.get().checked_sub(read as u64);
+        self.1.set(left.ok_or_else(|| io::Error::other("an entry's header is too long"))?);
+        Ok(read)
+    }
 }
 
 pub struct Unpacker<'u, 'i> {
@@ -133,9 +148,12 @@ impl<'u, 'i> Unpacker<'u, 'i> {
     fn walk_tar(&mut self, opened: Opened, root: &str) -> Result<(), Stop> {
         self.intake.entered("tar");
         let depth = self.budget.deeper(opened.depth)?;
-        let mut tar = tar::Archive::new(BufReader::with_capacity(64 << 10, opened.stream));
+        let allowance = Cell::new(MAX_TAR_HEADER_BYTES);
+        let mut tar =
+            tar::Archive::new(Allowed(BufReader::with_capacity(64 << 10, opened.stream), &allowance));
         for entry in tar.entries()? {
             let mut entry = entry?;
+            allowance.set(u64::MAX);
             let kind = entry.header().entry_type();
             let name = String::from_utf8_lossy(&entry.path_bytes()).into_owned();
             let is_folder = kind.is_dir() || kind.is_pax_global_extensions();
@@ -144,10 +162,19 @@ impl<'u, 'i> Unpacker<'u, 'i> {
             {
                 self.take(path, Box::new(&mut entry), depth)?;
             }
+            // A sparse file would be read with its holes, which the archive does not hold.
+            if kind.is_gnu_sparse() {
+                return Err(Stop::refuse(
+                    "unsupported_file",
+                    "The tar holds a sparse file. Pack it without --sparse.",
+                ));
+            }
+            io::copy(&mut entry, &mut io::sink())?;
+            allowance.set(MAX_TAR_HEADER_BYTES);
         }
         // A tar that is cut between two entries differs only in lacking its closing blocks. Reading on
         // also has a compressed one's checksum verified.
-        if io::copy(&mut tar.into_inner(), &mut io::sink())? == 0 {
+        if io::copy(&mut tar.into_inner().0, &mut io::sink())? == 0 {
             return Err(Stop::damaged("the tar has no end marker"));
         }
         Ok(())
@@ -187,7 +214,7 @@ impl<'u, 'i> Unpacker<'u, 'i> {
     }
 
     fn take(&mut self, path: String, stream: Box<dyn Read + '_>, depth: u32) -> Result<(), Stop> {
-        let mut opened = Opened::new(stream, depth, self.budget, self.intake)?;
+        let opened = Opened::new(stream, depth, self.budget, self.intake)?;
         let (kind, depth) = (opened.kind, opened.depth);
         if kind == Kind::Image || has_image_extension(&path) {
             let mut bytes = Vec::new();
@@ -198,7 +225,9 @@ impl<'u, 'i> Unpacker<'u, 'i> {
         if kind == Kind::Tar {
             return self.walk_tar(opened, &format!("{path}/"));
         }
-        let bytes = self.spool.keep(&mut opened.stream)?;
+        // The start of a file that cannot be read is enough to say why.
+        let wanted = if matches!(kind, Kind::Foreign(_)) { HEAD_BYTES } else { u64::MAX };
+        let bytes = self.spool.keep(&mut opened.stream.take(wanted))?;
         if kind == Kind::Zip {
             let zip = open_zip(bytes.clone(), self.budget)?;
             if !is_document(&zip) {

@@ -65,7 +65,7 @@ impl Dialect {
                     .all(|row| row.iter().skip(1).all(|cell| cell.is_empty() || cell.starts_with(' ')));
             let is_indented = body.iter().all(|row| row[0].is_empty());
             let fits = match names {
-                2.. => true,
+                2.. => is_expected || (width > 1 && percent >= 60) || (!is_prose && body.len() == rows.len()),
                 _ if width < 2 => names == 1 && is_expected,
                 1 => is_expected || (percent >= 60 && !is_prose),
                 0 if is_expected => percent >= 50 && !(is_prose && rows[0].len() == 1),
@@ -105,6 +105,15 @@ impl Dialect {
     fn sample<'t>(self, text: &'t Text) -> Vec<Cells<'t>> {
         let rows = self.rows(text).skip(usize::from(declared_delimiter(text.rest()).is_some()));
         rows.map(|row| row.cells).filter(|cells| !table::is_filler(cells)).take(table::SAMPLE_ROWS).collect()
+    }
+
+    /// Among tabs a stray quote is text, unless two of them seem to have swallowed whole rows.
+    fn is_doubtful(self, row: &Row, written: &str) -> bool {
+        if self.delimiter != b'\t' {
+            return row.misquoted;
+        }
+        let is_whole_row = |line: &str| line.split('\t').count() == row.cells.len();
+        written.lines().nth(1).is_some() && written.lines().all(is_whole_row)
     }
 
     fn unpadded(self, text: &str) -> &str {
@@ -183,7 +192,7 @@ pub fn read(text: &mut Text, dialect: Dialect, intake: &mut Intake) -> Result<()
             return Err(text.too_large());
         }
         let mut sound = text.check_encoding(length);
-        if row.misquoted && dialect.delimiter != b'\t' {
+        if dialect.is_doubtful(&row, &text.rest()[..length]) {
             let message = "A cell opens with a quote that does not close at its end. Put the whole cell in quotes and double those inside it.";
             sound = Err(flaw("stray_quote", message));
         }

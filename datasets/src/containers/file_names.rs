@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::fmt;
 
 use super::parts::split_named;
+use crate::fault::{Flaw, flaw, quoted};
 use crate::gallery::{folder_of, name_of, without_extension};
 use crate::value::is_one_of;
 
@@ -54,6 +55,16 @@ impl Pattern<'_> {
         // The paths are sorted, so what the first and last share, all do.
         let shared = first.bytes().zip(last.bytes()).take_while(|(a, b)| a == b).count();
         memchr::memrchr(b'/', &first.as_bytes()[..shared]).map_or(0, |slash| slash + 1)
+    }
+
+    pub fn require_label<'p>(&self, path: &'p str, root: usize) -> Result<&'p str, Flaw> {
+        self.label(&path[root..]).ok_or_else(|| {
+            let (path, pattern) = (quoted(path), quoted(&self.to_string()));
+            flaw(
+                "missing_field",
+                format!("{path} has no label by the pattern {pattern}. Move, rename or remove it."),
+            )
+        })
     }
 
     pub fn label<'p>(&self, path: &'p str) -> Option<&'p str> {

@@ -214,10 +214,9 @@ impl Reader<'_, '_, '_> {
         }
         if inside.starts_with('{') {
             // A first item too long for the window shows what it is by its first key.
-            let first_key = inside[1..].trim_start().split('"').nth(1).unwrap_or_default();
-            return Ok(
-                parse_prefix(inside).map_or(is_one_of(first_key, "role from"), |(first, _)| is_turn(&first))
-            );
+            let opens_as_turn =
+                ["\"role\"", "\"from\""].iter().any(|key| inside[1..].trim_start().starts_with(key));
+            return Ok(parse_prefix(inside).map_or(opens_as_turn, |(first, _)| is_turn(&first)));
         }
         let is_alone = self.intake.is_at_start_of_file();
         let follows = |_: Value, text: &Text, length| text.rest()[length..].trim_start().starts_with('[');
@@ -252,9 +251,10 @@ impl Reader<'_, '_, '_> {
         }
         let is_record = entries.iter().filter(|(key, _)| is_column_name(key)).count() >= 2;
         let holds_records = |(key, value): &(Cow<str>, Value)| match value {
-            Value::List(items) => {
+            Value::List(items) if items.first().is_none_or(|first| first.scalar().is_none()) => {
                 is_one_of(key, LIST_KEYS) || (!is_record && matches!(items.first(), Some(Value::Object(_))))
             }
+            Value::List(_) => entries.len() == 1 && is_one_of(key, LIST_KEYS),
             _ => false,
         };
         if entries.iter().any(holds_records) { self.wrapper() } else { Ok(()) }

@@ -5,6 +5,7 @@ mod collection;
 mod data_frame;
 mod delimited;
 mod file_names;
+mod images;
 mod json;
 mod parquet;
 mod parts;

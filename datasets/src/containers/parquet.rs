@@ -3,6 +3,7 @@
 use std::io::BufReader;
 
 use bytes::Bytes;
+use parquet::basic::Compression;
 use parquet::errors::ParquetError;
 use parquet::file::reader::{ChunkReader, FileReader, Length, SerializedFileReader};
 use parquet::record::Field;
@@ -51,6 +52,12 @@ fn fault(error: ParquetError) -> Stop {
 pub fn read(source: Slice, budget: &Budget, intake: &mut Intake) -> Result<(), Stop> {
     intake.entered("parquet");
     let reader = SerializedFileReader::new(source).map_err(fault)?;
+    let mut chunks = reader.metadata().row_groups().iter().flat_map(|group| group.columns());
+    if chunks.any(|chunk| matches!(chunk.compression(), Compression::BROTLI(_) | Compression::LZO)) {
+        let message =
+            "The Parquet file is compressed with Brotli or LZO. Write it with snappy, zstd, gzip or LZ4.";
+        return Err(Stop::refuse("unsupported_file", message));
+    }
     let metadata = reader.metadata().file_metadata();
     let description =
         metadata.key_value_metadata().into_iter().flatten().find(|entry| entry.key == "huggingface");
@@ -106,10 +113,8 @@ fn convert<'f>(field: &'f Field, picture: &dyn Fn(&[u8]) -> Picture) -> Value<'f
         Field::UByte(_) | Field::UShort(_) | Field::UInt(_) | Field::ULong(_) => {
             Value::Number(field.to_string().into())
         }
-        Field::Bytes(bytes) => match std::str::from_utf8(bytes.data()) {
-            Ok(text) if !has_image_magic(bytes.data()) => Value::text(text),
-            _ => Value::Image(picture(bytes.data()).into()),
-        },
+        Field::Bytes(bytes) if has_image_magic(bytes.data()) => Value::Image(picture(bytes.data()).into()),
+        Field::Bytes(bytes) => std::str::from_utf8(bytes.data()).map_or(Value::Null, Value::text),
         Field::Group(group) => match group.get_column_iter().find(|(name, _)| *name == "bytes") {
             Some((_, Field::Bytes(bytes))) => Value::Image(picture(bytes.data()).into()),
             // A struct has the keys of every row, and null for those that this row lacks.

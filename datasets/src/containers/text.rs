@@ -1,5 +1,6 @@
 //! A window on a text file, decoded to UTF-8 with `\n` for every kind of line end.
 
+use std::collections::HashSet;
 use std::io::Read;
 
 use chardetng::{EncodingDetector, Iso2022JpDetection, Utf8Detection};
@@ -9,8 +10,8 @@ use crate::fault::{Flaw, Stop, flaw, quoted};
 use crate::intake::Intake;
 
 const CHUNK: usize = 256 << 10;
-/// Bytes outside ASCII that it takes to tell the older encodings apart.
-const EVIDENCE: usize = 100;
+/// Different pairs of bytes, the second outside ASCII, that it takes to tell the older encodings apart.
+const EVIDENCE: usize = 40;
 
 pub struct Text<'a> {
     source: Box<dyn Read + 'a>,
@@ -62,15 +63,15 @@ fn guess_legacy(bytes: &[u8]) -> Result<&'static Encoding, Stop> {
     let mut detector = EncodingDetector::new(Iso2022JpDetection::Deny);
     detector.feed(bytes, false);
     let guess = detector.guess(None, Utf8Detection::Deny);
-    if bytes.iter().filter(|byte| !byte.is_ascii()).count() >= EVIDENCE {
+    let pairs: HashSet<&[u8]> = bytes.windows(2).filter(|pair| !pair[1].is_ascii()).collect();
+    if pairs.len() >= EVIDENCE || guess == WINDOWS_1252 {
         return Ok(guess);
     }
     let (western, _) = WINDOWS_1252.decode_without_bom_handling(bytes);
-    let is_usual =
-        |c: char| c.is_ascii() || ('À'..='ÿ').contains(&c) || "‘’“”„«»–—…•€£°©®™§¿¡µ±½²·œ\u{a0}".contains(c);
-    if western.chars().all(is_usual)
-        && bytes.split(u8::is_ascii).all(|run| run.len() <= 2 || guess == WINDOWS_1252)
-    {
+    // Icelandic letters are how Turkish looks in the wrong encoding.
+    let is_letter = |c: char| ('À'..='ÿ').contains(&c) && !"ÐÝÞðýþ".contains(c);
+    let is_usual = |c: char| c.is_ascii() || is_letter(c) || "‘’“”„«»–—…•€£°©®™§¿¡µ±½²·œ\u{a0}".contains(c);
+    if western.chars().all(is_usual) && bytes.split(u8::is_ascii).all(|run| run.len() <= 2) {
         return Ok(WINDOWS_1252);
     }
     Err(Stop::Ask(format!(

@@ -20,6 +20,7 @@ pub struct Column {
     pub filled: usize,
     nested: usize,
     turns: usize,
+    objects: usize,
     images: usize,
     flags: usize,
     numbers: usize,
@@ -61,6 +62,9 @@ impl Column {
             self.turns += 1;
             self.sharegpt |= turn.get("role").is_none() && turn.get("from").is_some();
         }
+        self.objects += usize::from(
+            matches!(&*shaped, Value::List(items) if matches!(items.first(), Some(Value::Object(_)))),
+        );
         if self.paths.is_empty() && matches!(*shaped, Value::List(_) | Value::Object(_)) {
             collect_paths(&self.name, &shaped, &mut self.paths);
         }
@@ -92,6 +96,10 @@ impl Column {
 
     pub fn has_turns(&self) -> bool {
         self.mostly(self.turns)
+    }
+
+    pub fn has_objects(&self) -> bool {
+        self.mostly(self.objects)
     }
 
     pub fn has_images(&self) -> bool {

@@ -168,8 +168,11 @@ impl<'a> Detector<'a> {
         let mut found = self.named(field.aliases());
         match field {
             Messages => {
-                found
-                    .retain(|column| column.has_turns() || is_one_of(&column.name, "messages conversations"));
+                found.retain(|column| {
+                    column.has_turns()
+                        || column.has_objects()
+                        || is_one_of(&column.name, "messages conversations")
+                });
                 if found.is_empty() {
                     let is_other = |name| {
                         [Chosen, Rejected, Completion, History].iter().any(|f| is_one_of(name, f.aliases()))
@@ -186,6 +189,14 @@ impl<'a> Detector<'a> {
                 }
             }
             Prompt | Completion => found.retain(|column| !column.is_nested()),
+            Label if found.is_empty() => {
+                let is_label = |name: &str| {
+                    name.rsplit(['_', ' '])
+                        .next()
+                        .is_some_and(|word| is_one_of(word, "label sentiment category class intent"))
+                };
+                found = self.free().filter(|column| is_label(&column.name)).collect();
+            }
             Text if found.is_empty() && layout != Layout::Text => found = self.named(Prompt.aliases()),
             _ => {}
         }
@@ -322,7 +333,7 @@ impl<'a> Detector<'a> {
                 _ if is(Prompt) || is(Input) || (is(Completion) && column.has_sentences()) => true,
                 Layout::LabelledText => false,
                 Layout::Text => {
-                    let is_aside = is_bookkeeping(name) || is_one_of(name, "title author");
+                    let is_aside = is_bookkeeping(name) || is_one_of(name, "title author split");
                     column.has_images() || (!is_aside && (column.may_be_labels() || column.has_sentences()))
                 }
             }

@@ -135,7 +135,7 @@ pub const MEANINGFUL: &str = "choices options option_a chosen rejected answers r
 /// Whether a column is bookkeeping, whose loss is not worth a word.
 pub fn is_bookkeeping(name: &str) -> bool {
     const NAMES: &str = "id idx index uid uuid key no url source meta metadata timestamp date created_at lang \
-        language language_score token_count dump file_path split dataset license schema_version parallel_tool_calls \
+        language language_score token_count dump file_path dataset license schema_version parallel_tool_calls \
         unnamed_0 column_1 __index_level_0__";
     is_one_of(name, NAMES) || name.to_lowercase().ends_with("_id")
 }

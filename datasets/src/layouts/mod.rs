@@ -22,9 +22,10 @@ use self::path::Path;
 use crate::Layout;
 use crate::fault::{Flaw, flaw, quoted};
 use crate::image::Picture;
+use crate::intake::MAX_COLUMNS;
 use crate::json::{self, structured};
 use crate::report::shorten;
-use crate::value::{Value, is_one_of};
+use crate::value::{Value, is_one_of, same_name};
 
 const MAX_LABEL_BYTES: usize = 256;
 /// About 4,000 tokens of English.
@@ -38,8 +39,7 @@ type FindImage<'a> = &'a mut dyn FnMut(&str) -> Result<Option<Picture>, Flaw>;
 pub struct Facts {
     pub chars: u64,
     pub label: Option<String>,
-    /// The hash of the image's bytes.
-    pub image: Option<u64>,
+
     pub undesirable: bool,
     pub has_system: bool,
     /// No white space separates the prompt from the completion.
@@ -80,18 +80,29 @@ impl Facts {
     }
 }
 
+struct Source {
+    field: Field,
+    path: Path,
+    /// Some record has had its column. Most of a field's names never appear, and are not searched for.
+    met: bool,
+}
+
 /// A layout, and where each of its fields is.
 pub struct Plan {
     pub layout: Layout,
     /// A field's first source that is not blank is its value.
-    sources: Vec<(Field, Path)>,
+    sources: Vec<Source>,
     /// The user did not choose the layout, so nothing may be dropped on its account.
     guessed: bool,
+    keys: Vec<String>,
+    /// Keys that change a record's meaning but have no place in the layout.
+    barred: Vec<(String, Flaw)>,
 }
 
 impl Plan {
     fn new(layout: Layout, sources: Vec<(Field, Path)>, guessed: bool) -> Self {
-        Self { layout, sources, guessed }
+        let sources = sources.into_iter().map(|(field, path)| Source { field, path, met: false }).collect();
+        Self { layout, sources, guessed, keys: Vec::new(), barred: Vec::new() }
     }
 
     pub fn canonical(layout: Layout) -> Self {
@@ -99,25 +110,65 @@ impl Plan {
         Self::new(layout, sources.collect(), false)
     }
 
+    /// Must be shown each key of a record, with its index, before `convert`. True if the key is new.
+    pub fn meet(&mut self, index: usize, key: &str) -> bool {
+        if self.keys.get(index).is_some_and(|known| known == key)
+            || self.keys.iter().any(|known| known == key)
+        {
+            return false;
+        }
+        if self.keys.len() < MAX_COLUMNS && key.len() <= 1000 {
+            self.keys.push(key.to_owned());
+        }
+        self.sources.iter_mut().for_each(|source| source.met |= source.path.reads(key));
+        if let Some(flaw) = self.objection_to(key)
+            && !self.barred.iter().any(|(barred, _)| same_name(barred, key))
+        {
+            self.barred.push((key.to_owned(), flaw));
+        }
+        true
+    }
+
+    fn objection_to(&self, key: &str) -> Option<Flaw> {
+        let has_answers = !Field::optional(self.layout).is_empty();
+        let needs_turns = [Field::System, Field::Input, Field::History, Field::Tools];
+        let name = quoted(key);
+        if !self.guessed || !has_answers || !self.drops(key) {
+            None
+        } else if is_one_of(key, MEDIA) {
+            let message = format!(
+                "{name} holds media, and only text can be trained on here. Remove the record, or set `layout` in a mapping to ignore it."
+            );
+            Some(flaw("unsupported_content", message))
+        } else if self.layout == Layout::PromptCompletion
+            && needs_turns.iter().any(|field| is_one_of(key, field.aliases()))
+        {
+            let message = format!(
+                "A prompt and completion have no place for {name}. Set `layout` to alpaca in a mapping."
+            );
+            Some(flaw("lost_field", message))
+        } else {
+            None
+        }
+    }
+
     /// The plan as a mapping's `columns` would give it.
-    pub fn fields(&self, columns: &[Column]) -> BTreeMap<String, String> {
-        let present = self
-            .sources
-            .iter()
-            .rev()
-            .filter(|(_, path)| columns.iter().any(|column| path.reads(&column.name)));
-        present
-            .map(|(field, path)| (field.name(self.layout).to_owned(), shorten(&path.written, 200)))
+    pub fn fields(&self) -> BTreeMap<String, String> {
+        let met = self.sources.iter().rev().filter(|source| source.met);
+        met.map(|source| (source.field.name(self.layout).to_owned(), shorten(&source.path.written, 200)))
             .collect()
     }
 
     /// Whether a column goes unread though it may matter.
     pub fn drops(&self, column: &str) -> bool {
-        !is_bookkeeping(column) && !self.sources.iter().any(|(_, path)| path.reads(column))
+        !is_bookkeeping(column) && !self.sources.iter().any(|source| source.path.reads(column))
     }
 
     fn paths(&self, field: Field) -> impl Iterator<Item = &Path> {
-        self.sources.iter().filter(move |(bound, _)| *bound == field).map(|(_, path)| path)
+        self.sources
+            .iter()
+            .filter(move |source| source.met && source.field == field)
+            .map(|source| &source.path)
     }
 
     fn find<'v>(&self, field: Field, record: &'v Value<'v>) -> Found<'v> {
@@ -128,15 +179,11 @@ impl Plan {
         quoted(self.paths(field).next().map_or(field.name(self.layout), |path| &path.written))
     }
 
-    fn missing(&self, field: Field) -> Flaw {
-        flaw(
-            "missing_field",
-            format!("{} is missing or empty. Fill it in or remove the record.", self.source_name(field)),
-        )
-    }
-
     fn require<'v>(&self, field: Field, record: &'v Value<'v>) -> Result<Cow<'v, Value<'v>>, Flaw> {
-        self.find(field, record).ok_or_else(|| self.missing(field))
+        self.find(field, record).ok_or_else(|| {
+            let name = self.source_name(field);
+            flaw("missing_field", format!("{name} is missing or empty. Fill it in or remove the record."))
+        })
     }
 
     fn text<'v>(&self, field: Field, value: &'v Value) -> Result<&'v str, Flaw> {
@@ -158,7 +205,10 @@ impl Plan {
     /// Appends the record's canonical form to `out`.
     pub fn convert(&self, record: &Value, find_image: FindImage, out: &mut String) -> Result<Facts, Flaw> {
         let mut facts = Facts::default();
-        self.check_nothing_is_lost(record)?;
+        let is_filled = |key: &str| record.get(key).is_some_and(|value| !value.is_blank());
+        if let Some((_, flaw)) = self.barred.iter().find(|(key, _)| is_filled(key)) {
+            return Err(flaw.clone());
+        }
         match self.layout {
             Layout::Chat | Layout::Sharegpt | Layout::Alpaca => self.conversation(record, &mut facts, out)?,
             Layout::Preference => self.preference(record, &mut facts, out)?,
@@ -176,40 +226,10 @@ impl Plan {
         Ok(facts)
     }
 
-    /// Catches keys that change a record's meaning but came too late in the file to shape the plan.
-    fn check_nothing_is_lost(&self, record: &Value) -> Result<(), Flaw> {
-        let has_answers = !Field::optional(self.layout).is_empty();
-        if !self.guessed || !has_answers || record.entries().len() <= Field::required(self.layout).len() {
-            return Ok(());
-        }
-        for (key, _) in record.entries().iter().filter(|(key, value)| !value.is_blank() && self.drops(key)) {
-            if is_one_of(key, MEDIA) {
-                let message = format!(
-                    "{} holds media, and only text can be trained on here. Remove the record, or set `layout` to ignore it.",
-                    quoted(key)
-                );
-                return Err(flaw("unsupported_content", message));
-            }
-            let needs_turns = [Field::System, Field::Input, Field::History, Field::Tools];
-            if self.layout == Layout::PromptCompletion
-                && needs_turns.iter().any(|field| is_one_of(key, field.aliases()))
-            {
-                let message = format!(
-                    "A prompt and completion have no place for {}. Set `layout` to alpaca in a mapping.",
-                    quoted(key)
-                );
-                return Err(flaw("lost_field", message));
-            }
-        }
-        Ok(())
-    }
-
     /// The record's mark of good or bad. Where it has several, the one that says "bad" wins.
     fn mark(&self, field: Field, record: &Value) -> Result<Option<bool>, Flaw> {
         let bad = field == Field::Undesirable;
-        if record.entries().len() == 1 && self.guessed {
-            return Ok(None);
-        }
+
         for path in self.paths(field) {
             let Some(value) = path.find(record).filter(|value| !value.is_blank()) else { continue };
             let flag = value.flag().ok_or_else(|| {
@@ -232,7 +252,7 @@ impl Plan {
         facts: &mut Facts,
         out: &mut String,
     ) -> Result<(), Flaw> {
-        let mut prompt_ends_open = false;
+        let (mut prompt_ends_open, mut image_hash) = (false, None);
         for (index, &field) in Field::required(self.layout).iter().enumerate() {
             let value = self.require(field, record)?;
             out.push(if index == 0 { '{' } else { ',' });
@@ -249,7 +269,7 @@ impl Plan {
                         facts.in_other_split = true;
                         return Ok(());
                     };
-                    facts.image = Some(picture.content.map_err(|flaw| *flaw)?);
+                    image_hash = Some(picture.content.map_err(|flaw| *flaw)?);
                     json::write_text(out, &picture.place);
                 }
                 _ => {
@@ -263,6 +283,9 @@ impl Plan {
                     json::write_text(out, text);
                 }
             }
+        }
+        if let Some(hash) = image_hash {
+            out.push_str(&format!(",\"image_hash\":\"{hash:016x}\""));
         }
         out.push('}');
         Ok(())
@@ -289,16 +312,16 @@ impl Plan {
     }
 
     /// The instruction and its input, as one user turn.
-    fn request(&self, record: &Value) -> Result<Option<String>, Flaw> {
-        let mut parts = Vec::new();
-        for field in [Field::Prompt, Field::Input] {
-            if let Some(value) = self.find(field, record) {
-                parts.push(self.text(field, &value)?.to_owned());
+    fn request(&self, record: &Value) -> Result<String, Flaw> {
+        let mut request = self.text(Field::Prompt, &*self.require(Field::Prompt, record)?)?.to_owned();
+        if let Some(input) = self.find(Field::Input, record) {
+            let input = self.text(Field::Input, &input)?;
+            // Some files repeat the prompt under a second name.
+            if input != request {
+                request = format!("{request}\n\n{input}");
             }
         }
-        // Some files repeat the prompt under a second name.
-        parts.dedup();
-        Ok((!parts.is_empty()).then(|| parts.join("\n\n")))
+        Ok(request)
     }
 
     /// The system prompt, tools and earlier turns that a record gives beside its messages.
@@ -323,8 +346,7 @@ impl Plan {
         let (turns, shaped, answer, shaped_answer);
         let mut conversation = self.opening(record)?;
         if self.layout == Layout::Alpaca {
-            conversation
-                .say(Role::User, self.request(record)?.ok_or_else(|| self.missing(Field::Prompt))?.into());
+            conversation.say(Role::User, self.request(record)?.into());
             answer = self.require(Field::Completion, record)?;
             let mut text = Cow::from(self.text(Field::Completion, &answer)?);
             if let Some(reasoning) = self.find(Field::Reasoning, record) {

@@ -1,7 +1,5 @@
 //! Preference pairs: a shared prompt, and the better and the worse way to go on from it.
 
-use std::borrow::Cow;
-
 use super::chat::{Conversation, Role, is_turn, write_messages};
 use super::fields::Field;
 use super::{Facts, Plan, tools};
@@ -66,8 +64,8 @@ impl Plan {
             conversation.append(read.into_owned());
         } else if let Some(read) = prompt.scalar().and_then(transcript) {
             conversation.append(read);
-        } else if let Some(request) = self.request(record)? {
-            conversation.say(Role::User, Cow::Owned(request));
+        } else {
+            conversation.say(Role::User, self.request(record)?.into());
         }
         Ok(())
     }
@@ -83,6 +81,8 @@ impl Plan {
         let mut prompt = self.opening(record)?;
         if chosen.messages.first().is_some_and(|first| first.role == Role::Assistant) {
             self.add_prompt(record, &mut prompt)?;
+            // Some files keep the whole chosen conversation as `messages`.
+            prompt.messages.pop_if(|last| chosen.messages.last() == Some(last));
         } else {
             // Both sides are whole conversations. Identical ones still keep their last turn as the answer.
             let pairs = chosen.messages.iter().zip(&rejected.messages);

@@ -1,0 +1,10 @@
+mod archives;
+mod containers;
+mod images;
+mod layouts;
+mod mappings;
+mod properties;
+mod report;
+mod samples;
+mod split;
+mod support;

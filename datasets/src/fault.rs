@@ -44,7 +44,7 @@ impl Stop {
     pub fn record_too_large(line: Option<u64>, limit: u64) -> Self {
         let message = format!(
             "A record is larger than the limit of {limit} bytes, or a quote or bracket is never closed. \
-             Split or repair the record."
+             Split or repair the record; save a whole table as JSON Lines."
         );
         Self::Refuse { line, flaw: flaw("record_too_large", message) }
     }

@@ -7,7 +7,7 @@ use std::mem;
 use crate::fault::{Flaw, Stop, flaw, listed};
 use crate::gallery::Gallery;
 use crate::layouts::{self, Column, Facts, Plan};
-use crate::report::{Place, shorten};
+use crate::report::{NAME_CHARS, Place, shorten};
 use crate::tally::Tally;
 use crate::value::Value;
 use crate::{Layout, Mapping, Options, Report, Severity};
@@ -159,7 +159,7 @@ impl<'a> Intake<'a> {
     }
 
     fn is_new_key(&mut self, key: &str) -> bool {
-        let key = shorten(key, 200);
+        let key = shorten(key, NAME_CHARS);
         let new = self.keys.len() < MAX_COLUMNS && !self.keys.contains(&key);
         if new {
             self.keys.push(key);

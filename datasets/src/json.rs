@@ -11,7 +11,7 @@ use crate::value::Value;
 
 const MAX_DEPTH: usize = 100;
 /// Values in one record. A parsed value takes many times the bytes of its text.
-pub const MAX_VALUES: usize = 500_000;
+pub const MAX_VALUES: usize = 250_000;
 
 #[derive(Debug, PartialEq)]
 pub enum Error {

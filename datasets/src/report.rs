@@ -11,6 +11,8 @@ use crate::fault::{Flaw, flaw};
 
 /// Problems listed for each code; the rest are only counted.
 pub(crate) const LISTED_PER_CODE: u64 = 20;
+/// Of a column's name or a path to one.
+pub(crate) const NAME_CHARS: usize = 200;
 const MESSAGE_CHARS: usize = 2000;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize, ToSchema)]

@@ -10,7 +10,7 @@ use super::text::Text;
 use crate::fault::{Stop, flaw};
 use crate::intake::{Intake, MAX_COLUMNS};
 use crate::value::is_one_of;
-use crate::{Format, Mapping};
+use crate::{Format, Layout, Mapping};
 
 const DELIMITERS: [u8; 4] = *b"\t,;|";
 /// The delimiter of a table with one column, whose rows may hold any other.
@@ -68,6 +68,7 @@ impl Dialect {
                 2.. => is_expected || (width > 1 && percent >= 60) || (!is_prose && body.len() == rows.len()),
                 _ if width < 2 => names == 1 && is_expected,
                 1 => is_expected || (percent >= 60 && !is_prose),
+                0 if !is_expected && mapping.layout == Some(Layout::Text) => false,
                 0 if is_expected => percent >= 50 && !(is_prose && rows[0].len() == 1),
                 0 => percent >= 90 && body.len() > 2 && !is_prose && !is_indented,
             };

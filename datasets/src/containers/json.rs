@@ -122,7 +122,9 @@ impl Reader<'_, '_, '_> {
         }
         let flaw = flaw(
             "record_too_large",
-            format!("A record holds over {MAX_VALUES} values, which is the limit. Split it."),
+            format!(
+                "A record holds over {MAX_VALUES} values, which is the limit. Split it or, if it is a whole table, save that as JSON Lines."
+            ),
         );
         Stop::Refuse { line: Some(self.text.line), flaw }
     }
@@ -241,13 +243,11 @@ impl Reader<'_, '_, '_> {
         if entries.iter().any(|(_, value)| value.items().first().is_some_and(is_turn)) {
             return Ok(());
         }
-        if let Some(records) = data_frame::rows(&object) {
-            let sound = self.text.check_encoding(length);
-            records
-                .into_iter()
-                .try_for_each(|record| self.intake.push(None, sound.clone().map(|()| record)))?;
+        let sound = self.text.check_encoding(length);
+        let push = |row| self.intake.push(None, sound.clone().map(|()| row));
+        if let Some(pushed) = data_frame::rows(&object).map(|mut rows| rows.try_for_each(push)) {
             self.step(length);
-            return Ok(());
+            return pushed;
         }
         let is_record = entries.iter().filter(|(key, _)| is_column_name(key)).count() >= 2;
         let holds_records = |(key, value): &(Cow<str>, Value)| match value {
@@ -314,6 +314,12 @@ impl Reader<'_, '_, '_> {
 
 /// Gives names to a record that has none.
 fn as_record(value: Value, in_list: bool) -> Result<Value, Flaw> {
+    // A record that went through a JSON encoder twice.
+    if let Some(inner @ Value::Object(_)) =
+        value.scalar().filter(|text| text.starts_with('{')).and_then(parse)
+    {
+        return Ok(inner.into_owned());
+    }
     Ok(match value {
         Value::Object(_) => value,
         Value::Text(_) if in_list => Value::object([("text", value)]),

@@ -5,8 +5,11 @@ use std::io::BufReader;
 use bytes::Bytes;
 use parquet::basic::Compression;
 use parquet::errors::ParquetError;
+use parquet::file::metadata::ParquetMetaDataReader;
 use parquet::file::reader::{ChunkReader, FileReader, Length, SerializedFileReader};
+use parquet::file::serialized_reader::ReadOptionsBuilder;
 use parquet::record::Field;
+use parquet::schema::types::{SchemaDescPtr, Type};
 
 use super::Budget;
 use crate::fault::{Stop, flaw};
@@ -18,6 +21,8 @@ use crate::value::Value;
 
 /// Few, because a row may hold an image.
 const ROWS_AT_ONCE: usize = 16;
+const MAX_FOOTER_BYTES: u64 = 64 << 20;
+const MAX_DEPTH: usize = 32;
 
 impl Length for Slice {
     fn len(&self) -> u64 {
@@ -49,9 +54,51 @@ fn fault(error: ParquetError) -> Stop {
     }
 }
 
+/// The library follows a schema by recursion, and a stack that overflows takes the whole process with
+/// it. So a schema is counted first, then decoded on a stack with room for any of that size.
+fn schema(source: &Slice) -> Result<SchemaDescPtr, Stop> {
+    let tail = source.length.saturating_sub(8);
+    let [a, b, c, d, b'P', b'A', b'R', b'1'] = source.load(tail, 8)?[..] else {
+        return Err(Stop::damaged("the Parquet footer is missing"));
+    };
+    let length = u64::from(u32::from_le_bytes([a, b, c, d]));
+    let start = tail.checked_sub(length).ok_or_else(|| Stop::damaged("the Parquet footer is too long"))?;
+    let too_large = || {
+        let message = "The Parquet file has over 2,047 fields, 32 levels of nesting or 64 MiB of metadata. Keep only the columns needed, in larger row groups.";
+        Stop::refuse("too_many_columns", message)
+    };
+    if length > MAX_FOOTER_BYTES {
+        return Err(too_large());
+    }
+    let footer = source.load(start, length)?;
+    // In Thrift's compact form: the version, then the list of fields, whose length is under 2,048.
+    match footer[..] {
+        [0x15, 0..0x80, 0x19, ..0xf0, ..]
+        | [0x15, 0..0x80, 0x19, _, 0..0x80, ..]
+        | [0x15, 0..0x80, 0x19, _, _, 0..16, ..] => {}
+        [0x15, 0..0x80, 0x19, ..] => return Err(too_large()),
+        _ => return Err(Stop::damaged("the Parquet footer does not start with a schema")),
+    }
+    let decode = move || {
+        let schema = ParquetMetaDataReader::decode_schema(&footer).map_err(fault)?;
+        if depth(schema.root_schema()) <= MAX_DEPTH { Ok(schema) } else { Err(too_large()) }
+    };
+    let thread = std::thread::Builder::new().stack_size(64 << 20).spawn(decode).map_err(Stop::Io)?;
+    thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+}
+
+fn depth(field: &Type) -> usize {
+    if field.is_group() {
+        1 + field.get_fields().iter().map(|inner| depth(inner)).max().unwrap_or(0)
+    } else {
+        0
+    }
+}
+
 pub fn read(source: Slice, budget: &Budget, intake: &mut Intake) -> Result<(), Stop> {
     intake.entered("parquet");
-    let reader = SerializedFileReader::new(source).map_err(fault)?;
+    let options = ReadOptionsBuilder::new().with_parquet_schema(schema(&source)?).build();
+    let reader = SerializedFileReader::new_with_options(source, options).map_err(fault)?;
     let mut chunks = reader.metadata().row_groups().iter().flat_map(|group| group.columns());
     if chunks.any(|chunk| matches!(chunk.compression(), Compression::BROTLI(_) | Compression::LZO)) {
         let message =

@@ -7,6 +7,7 @@ use crate::fault::{Flaw, Stop, flaw, quoted};
 use crate::image::has_image_extension;
 use crate::intake::{Intake, MAX_COLUMNS};
 use crate::layouts::is_column_name;
+use crate::report::{NAME_CHARS, shorten};
 use crate::value::{Value, column_name, same_name};
 
 pub const SAMPLE_ROWS: usize = 200;
@@ -113,7 +114,7 @@ impl Table {
             ));
         }
         if header.is_none() && intake.mapping.header.is_none() && !rows.is_empty() {
-            let message = "The table seems to have no header, so its first row is read as a record. If it has one, set `header` to true in a mapping.";
+            let message = "The table seems to have no header, so its first row is read as a record. If it has one, set `header` to true in a mapping; if it is prose, set `layout` to text.";
             intake.warn(None, "no_header", message);
         }
         let headings = header.map_or(&[][..], |index| &rows[index]);
@@ -194,7 +195,9 @@ fn name(headings: &[Cow<str>], index: usize) -> String {
     let count = |headings: &[Cow<str>]| headings.iter().filter(|other| other.trim() == heading).count();
     match heading {
         "" => column_name(index),
-        _ if count(headings) > 1 => format!("{heading} ({})", count(&headings[..=index])),
-        _ => heading.to_owned(),
+        _ if count(headings) > 1 => {
+            format!("{} ({})", shorten(heading, NAME_CHARS), count(&headings[..=index]))
+        }
+        _ => shorten(heading, NAME_CHARS),
     }
 }

@@ -1,56 +1,21 @@
-//! Conversations in their many spellings, and the one canonical form.
+//! Reading and checking conversations, in their many spellings.
 
 use std::borrow::Cow;
 use std::collections::VecDeque;
 
 use super::Facts;
-use super::tools::{self, Call};
+use super::fields::MEDIA;
+use super::message::{Message, Role, role_named};
+use super::tools;
 use crate::fault::{Flaw, flaw, quoted};
 use crate::json;
-use crate::value::{Value, is_one_of};
+use crate::value::Value;
 
 const ROLE_KEYS: &str = "role from speaker author sender";
 const CONTENT_KEYS: &str = "content value text parts message";
 /// The keys of an object that holds a whole exchange.
 const ASKED_KEYS: &str = "user human input prompt question instruction";
 const ANSWERED_KEYS: &str = "assistant gpt bot output response answer";
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Role {
-    System,
-    User,
-    Assistant,
-    Tool,
-}
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct Message<'v> {
-    pub role: Role,
-    pub content: Cow<'v, str>,
-    calls: Vec<Call>,
-    call_id: Option<String>,
-    name: Option<String>,
-    /// An assistant turn that is context only.
-    unlearnt: bool,
-}
-
-impl<'v> Message<'v> {
-    fn new(role: Role, content: Cow<'v, str>) -> Self {
-        Self { role, content, calls: Vec::new(), call_id: None, name: None, unlearnt: false }
-    }
-
-    fn append(&mut self, text: Cow<'v, str>) {
-        if self.content.is_empty() {
-            self.content = text;
-        } else {
-            self.content.to_mut().push_str(&text);
-        }
-    }
-
-    fn is_blank(&self) -> bool {
-        self.calls.is_empty() && self.content.trim_start().is_empty()
-    }
-}
 
 #[derive(Clone, Default)]
 pub struct Conversation<'v> {
@@ -64,28 +29,6 @@ pub struct Conversation<'v> {
 pub fn is_turn(value: &Value) -> bool {
     value.any("role from speaker").is_some()
         && (value.any(CONTENT_KEYS).or(value.get("tool_calls"))).is_some()
-}
-
-/// The role, and whether the turn's text is a call to a tool.
-fn role_named(name: &str) -> Option<(Role, bool)> {
-    Some(match name {
-        "user" | "human" => (Role::User, false),
-        "assistant" | "gpt" => (Role::Assistant, false),
-        _ if is_one_of(name, "system developer") => (Role::System, false),
-        _ if is_one_of(name, "user human prompter") => (Role::User, false),
-        _ if is_one_of(name, "assistant gpt model bot ai chatbot chatgpt bard bing") => {
-            (Role::Assistant, false)
-        }
-        _ if is_one_of(name, "function_call tool_call") => (Role::Assistant, true),
-        _ if is_one_of(
-            name,
-            "tool function observation function_response tool_response tool_result ipython",
-        ) =>
-        {
-            (Role::Tool, false)
-        }
-        _ => return None,
-    })
 }
 
 fn invalid(message: &str) -> Flaw {
@@ -128,6 +71,9 @@ impl<'v> Conversation<'v> {
     pub fn append(&mut self, mut other: Conversation<'v>) {
         self.has_reasoning |= other.has_reasoning;
         self.calls_made += other.calls_made;
+        if self.tools.is_empty() {
+            self.tools = other.tools;
+        }
         self.messages.append(&mut other.messages);
     }
 
@@ -220,6 +166,15 @@ impl<'v> Conversation<'v> {
         if self.messages.len() > earlier && message.is_blank() {
             // The turn only carried the results of tools, which are messages of their own now.
             return Ok(());
+        }
+        if let Some(tools) = turn.any("tools functions").filter(|tools| !tools.is_blank()) {
+            self.tools = tools::definitions(tools)?;
+        }
+        if turn.any(MEDIA).is_some_and(|media| !media.is_blank()) {
+            return Err(flaw(
+                "unsupported_content",
+                "It has images or sound, and only text can be trained on. Remove the record.",
+            ));
         }
         message.name = text_of(turn, "name");
         match role {
@@ -371,31 +326,4 @@ impl<'v> Conversation<'v> {
             json::write_list(out, &self.tools, json::write);
         }
     }
-}
-
-pub fn write_messages(out: &mut String, messages: &[Message]) {
-    json::write_list(out, messages, |out, message| {
-        out.push_str(match message.role {
-            Role::System => r#"{"role":"system","content":"#,
-            Role::User => r#"{"role":"user","content":"#,
-            Role::Assistant => r#"{"role":"assistant","content":"#,
-            Role::Tool => r#"{"role":"tool","content":"#,
-        });
-        if message.content.is_empty() && !message.calls.is_empty() {
-            out.push_str("null");
-        } else {
-            json::write_text(out, &message.content);
-        }
-        if !message.calls.is_empty() {
-            out.push_str(r#","tool_calls":"#);
-            json::write_list(out, &message.calls, tools::write_call);
-        }
-        for (key, text) in [(r#","tool_call_id":"#, &message.call_id), (r#","name":"#, &message.name)] {
-            if let Some(text) = text {
-                out.push_str(key);
-                json::write_text(out, text);
-            }
-        }
-        out.push_str(if message.unlearnt { r#","weight":0}"# } else { "}" });
-    });
 }

@@ -7,6 +7,7 @@ use crate::gallery::Gallery;
 use crate::image::has_image_extension;
 use crate::intake::MAX_COLUMNS;
 use crate::json::structured;
+use crate::report::NAME_CHARS;
 use crate::value::{Value, same_name};
 
 #[derive(Default)]
@@ -128,7 +129,7 @@ impl Column {
 
 fn collect_paths(path: &str, value: &Value, paths: &mut Vec<String>) {
     match value {
-        _ if paths.len() == 6 => {}
+        _ if paths.len() == 6 || path.len() > NAME_CHARS => {}
         Value::List(items) => {
             items.iter().take(1).for_each(|item| collect_paths(&format!("{path}[0]"), item, paths))
         }

@@ -197,6 +197,9 @@ impl<'a> Detector<'a> {
                 };
                 found = self.free().filter(|column| is_label(&column.name)).collect();
             }
+            Label if layout == Layout::LabelledText => {
+                found.retain(|column| column.may_be_labels() || !column.has_sentences())
+            }
             Text if found.is_empty() && layout != Layout::Text => found = self.named(Prompt.aliases()),
             _ => {}
         }
@@ -330,7 +333,7 @@ impl<'a> Detector<'a> {
                 _ if is_one_of(name, MEANINGFUL) => true,
                 Layout::Alpaca | Layout::PromptCompletion => is(Input) || is(Chosen) || is(Rejected),
                 Layout::LabelledImages | Layout::CaptionedImages => false,
-                _ if is(Prompt) || is(Input) || (is(Completion) && column.has_sentences()) => true,
+                _ if (is(Prompt) || is(Input) || is(Completion)) && column.has_sentences() => true,
                 Layout::LabelledText => false,
                 Layout::Text => {
                     let is_aside = is_bookkeeping(name) || is_one_of(name, "title author split");

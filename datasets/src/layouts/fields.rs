@@ -128,7 +128,7 @@ impl Field {
 pub const MEDIA: &str = "image images video videos audio audios";
 
 /// Columns that are part of the question or the answer, in a way that only the user can tell.
-pub const MEANINGFUL: &str = "choices options option_a chosen rejected answers responses completions summary highlights \
+pub const MEANINGFUL: &str = "choices options option_a option_1 choice_a choice_1 chosen rejected answers responses completions summary highlights \
     hypothesis premise text_2 text_b text_pair sentence_2 question_2 response_a response_b response_0 response_1 \
     response_2 translation";
 

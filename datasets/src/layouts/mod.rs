@@ -4,6 +4,7 @@ mod chat;
 mod column;
 mod detect;
 mod fields;
+mod message;
 mod path;
 mod preference;
 mod tools;
@@ -16,15 +17,16 @@ pub use column::Column;
 pub use detect::{check_mapping, plan};
 pub use fields::is_column_name;
 
-use self::chat::{Conversation, Role};
+use self::chat::Conversation;
 use self::fields::{Field, MEDIA, is_bookkeeping};
+use self::message::{Role, write_messages};
 use self::path::Path;
 use crate::Layout;
 use crate::fault::{Flaw, flaw, quoted};
 use crate::image::Picture;
 use crate::intake::MAX_COLUMNS;
 use crate::json::{self, structured};
-use crate::report::shorten;
+use crate::report::{NAME_CHARS, shorten};
 use crate::value::{Value, is_one_of, same_name};
 
 const MAX_LABEL_BYTES: usize = 256;
@@ -155,8 +157,10 @@ impl Plan {
     /// The plan as a mapping's `columns` would give it.
     pub fn fields(&self) -> BTreeMap<String, String> {
         let met = self.sources.iter().rev().filter(|source| source.met);
-        met.map(|source| (source.field.name(self.layout).to_owned(), shorten(&source.path.written, 200)))
-            .collect()
+        met.map(|source| {
+            (source.field.name(self.layout).to_owned(), shorten(&source.path.written, NAME_CHARS))
+        })
+        .collect()
     }
 
     /// Whether a column goes unread though it may matter.
@@ -368,7 +372,7 @@ impl Plan {
         }
         conversation.check(facts)?;
         out.push_str("{\"messages\":");
-        chat::write_messages(out, &conversation.messages);
+        write_messages(out, &conversation.messages);
         conversation.write_tools(out);
         out.push('}');
         Ok(())

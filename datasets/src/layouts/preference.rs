@@ -1,7 +1,8 @@
 //! Preference pairs: a shared prompt, and the better and the worse way to go on from it.
 
-use super::chat::{Conversation, Role, is_turn, write_messages};
+use super::chat::{Conversation, is_turn};
 use super::fields::Field;
+use super::message::{Role, write_messages};
 use super::{Facts, Plan, tools};
 use crate::fault::{Flaw, flaw};
 use crate::json::structured;
@@ -92,7 +93,9 @@ impl Plan {
             if chosen.messages.first().is_some_and(|first| first.role == Role::System) {
                 prompt.messages.retain(|message| message.content != chosen.messages[0].content);
             }
-            prompt.messages.extend(chosen.messages.drain(..shared));
+            let answer = chosen.messages.split_off(shared);
+            prompt.append(std::mem::take(&mut chosen));
+            chosen.messages = answer;
         }
         if prompt.messages.iter().all(|message| message.role != Role::User) {
             return invalid(

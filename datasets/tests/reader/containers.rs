@@ -80,6 +80,7 @@ fn json_reads_the_same_in_every_shape() {
         json!({"text": by_index(by_column("text")), "label": by_index(by_column("label"))}).to_string(),
         json!({"columns": ["text", "label"], "data": rows}).to_string(),
         by_index(records.to_vec()).to_string(),
+        json!(lines.lines().collect::<Vec<_>>()).to_string(),
     ] {
         assert_eq!(read(&file).clean(Layout::LabelledText), records, "{file}");
     }
@@ -152,7 +153,9 @@ fn a_table_without_a_header_keeps_its_first_row() {
         json!({"text": "This is message 0", "label": "text"})
     );
     assert_eq!((labelled.records.len(), labelled.count("no_header")), (6, 1));
-    read("Who are you?,A model.\nWhere are you?,On a cluster.\nWhy?,To learn.\n").assert_asks("column_2");
+    let unclear = "Who are you?,A model.\nWhere are you?,On a cluster.\nWhy?,To learn.\n";
+    read(unclear).assert_asks("column_2");
+    assert_eq!(mapped(unclear, json!({"layout": "text"})).field("text"), [unclear]);
 }
 
 #[test]
@@ -269,4 +272,16 @@ fn a_record_over_the_limit_refuses_the_file() {
         read_as("", file, Value::Null, limits.clone()).assert_refused("record_too_large");
     }
     assert_eq!(read(format!("{{\"text\":{}", "[".repeat(100_000))).count("invalid_json"), 1);
+}
+
+#[test]
+fn a_deep_parquet_schema_is_refused_without_overflowing_the_stack() {
+    // The number of fields as a Thrift varint, and the groups among them.
+    for (count, groups) in [(&[0xff, 0x0f][..], 2046), (&[0x81, 0x80, 0x04], 1 << 16)] {
+        let group = b"\x35\0\x18\x01a\x15\x02\0".repeat(groups);
+        let footer =
+            [b"\x15\x02\x19\xfc", count, &group, b"\x15\x02\x25\0\x18\x01a\0\x16\0\x19\x0c\0"].concat();
+        let length = (footer.len() as u32).to_le_bytes();
+        read([b"PAR1", &footer[..], &length, b"PAR1"].concat()).assert_refused("too_many_columns");
+    }
 }

@@ -65,6 +65,7 @@ fn tools_in_every_spelling() {
         {"toolConfig": {"tools": [{"toolSpec": {"name": "add", "inputSchema": {"json": {"type": "object"}}}}]}, "messages": around(
             json!({"role": "assistant", "content": [{"toolUse": {"toolUseId": "call00001", "name": "add", "input": arguments}}]}),
             json!({"role": "user", "content": [{"toolResult": {"toolUseId": "call00001", "content": [{"text": "7"}]}}]}))},
+        {"messages": [{"role": "user", "content": "Q", "functions": json!([function]).to_string()}, canonical["messages"][1], canonical["messages"][2], assistant("A")]},
         {"tools": [{"functionDeclarations": [function]}], "contents": around(
             json!({"role": "model", "parts": [{"functionCall": {"name": "add", "args": arguments}}]}),
             json!({"role": "user", "parts": [{"functionResponse": {"response": 7}}]}))},
@@ -110,7 +111,7 @@ fn flat_layouts() {
         Layout::Text,
         &json!({"text": "T"}),
     );
-    let labelled = json!([{"sentence": "T", "label": 1, "idx": 0}, {"review": "T", "sentiment": " 1 "}, {"text": "T", "labels": [1]}, {"query": "T", "intent": 1}, {"text": "T", "airline_sentiment": 1}]);
+    let labelled = json!([{"sentence": "T", "label": 1, "idx": 0}, {"review": "T", "sentiment": " 1 "}, {"text": "T", "labels": [1]}, {"query": "T", "intent": 1}, {"text": "T", "label": 1, "user": "ann"}, {"text": "T", "airline_sentiment": 1}]);
     assert_all_give(labelled, Layout::LabelledText, &json!({"text": "T", "label": "1"}));
 }
 
@@ -196,6 +197,11 @@ fn an_invalid_record_is_named_with_its_cause() {
         (&good_chat, json!({"messages": good_chat["messages"], "tools": [{}]}), "invalid_tools"),
         (&good_chat, json!({"messages": good_chat["messages"], "image": "a.jpg"}), "unsupported_content"),
         (&good_chat, json!({"messages": good_chat["messages"], "label": "so-so"}), "invalid_mark"),
+        (
+            &good_chat,
+            chat(json!({"role": "assistant", "content": "A", "images": ["a.jpg"]})),
+            "unsupported_content",
+        ),
         (&good_pair, json!({"chosen": "A", "rejected": "B"}), "invalid_pair"),
         (
             &good_pair,
@@ -219,6 +225,7 @@ fn a_column_that_changes_the_meaning_is_asked_about() {
         (json!({"question": "Q", "choices": ["a", "b"], "answer": 1}), "choices"),
         (json!({"text": "T", "summary": "S"}), "summary"),
         (json!({"text": "T", "stars": 5}), "stars"),
+        (json!({"text": "T", "target": "A long sentence. ".repeat(9)}), "target"),
         (json!({"text": "T", "hypothesis": "H", "label": 1}), "hypothesis"),
         (json!({"problem": "P", "solution": "S", "answer": "4"}), "solution"),
         (json!({"prompt": "Q", "completion": "A", "rejected": "B"}), "rejected"),

@@ -127,7 +127,8 @@ impl Gallery {
             [] if self.exhibits.is_empty() => Err(flaw(
                 "missing_image",
                 format!(
-                    "The image {name} is missing. Upload this file and its images together, as one zip or tar."
+                    "The image {name} is missing. Upload this file and its images together, as one zip \
+                     or tar."
                 ),
             )),
             [] => Err(flaw(

@@ -91,7 +91,8 @@ impl Tally {
         if self.run_together * 2 > records {
             report.warn(
                 "no_separator",
-                "No space or line break separates prompts from completions. A chat template keeps them apart; \
+                "No space or line break separates prompts from completions. A chat template keeps them \
+                 apart; \
                  for a model without one, end each prompt with a line break.",
             );
         }
@@ -134,7 +135,8 @@ fn report_labels(labels: HashMap<String, u64>, changes: u64, report: &mut Report
         && changes == report.classes
         && changes > 1
     {
-        let message = "The records are grouped by label, so a validation set cut from the end would miss most \
+        let message = "The records are grouped by label, so a validation set cut from the end would \
+            miss most \
                        labels. Use the automatic hold-out, or shuffle before you split.";
         report.warn("grouped_by_label", message);
     }
@@ -191,7 +193,8 @@ fn report_repeats(hashes: Sorter<4>, report: &mut Report) -> io::Result<()> {
         }
         _ => {
             let message = format!(
-                "{records} records share {prompts} prompts, so a random split would leak. The automatic hold-out \
+                "{records} records share {prompts} prompts, so a random split would leak. The automatic \
+                 hold-out \
                  keeps each prompt on one side; do the same in a validation file of your own."
             );
             report.warn("repeated_prompts", message);

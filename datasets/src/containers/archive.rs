@@ -41,7 +41,8 @@ pub fn zip_fault(error: ZipError) -> Stop {
         | ZipError::CompressionMethodNotSupported(_)
         | ZipError::InvalidPassword => Stop::refuse(
             "unsupported_file",
-            "The zip has a password, or a compression other than Deflate. Pack it again without, or as a tar.",
+            "The zip has a password, or a compression other than Deflate. Pack it again without, or \
+             as a tar.",
         ),
         other => Stop::damaged(other),
     }
@@ -74,7 +75,8 @@ fn is_clutter(path: &str) -> bool {
     }) || name.starts_with("~$")
         || is_one_of(
             name,
-            "thumbs.db desktop.ini dataset_info.json dataset_infos.json dataset_dict.json state.json sample_submission.csv",
+            "thumbs.db desktop.ini dataset_info.json dataset_infos.json dataset_dict.json state.json \
+             sample_submission.csv",
         )
         || (!has_image_extension(name)
             && matches!(lower.split('.').next(), Some("readme" | "license" | "licence" | "citation")))
@@ -194,7 +196,8 @@ impl<'u, 'i> Unpacker<'u, 'i> {
                 return Ok(None);
             }
             let message = format!(
-                "The entry {} leads out of the archive's folder, or is too long. Pack it with relative paths.",
+                "The entry {} leads out of the archive's folder, or is too long. Pack it with \
+                 relative paths.",
                 quoted(name)
             );
             return Err(Stop::refuse("unsafe_path", message));

@@ -94,7 +94,8 @@ pub fn read_data(members: &[Member], budget: &Budget, intake: &mut Intake) -> Re
         }
         None if is_filed && read.len() > folders.len() && mapping.format.is_none() => {
             Err(Stop::Ask(format!(
-                "The texts lie in the folders {}. In a mapping, set `layout` to labelled_text if those are classes, or else to text.",
+                "The texts lie in the folders {}. In a mapping, set `layout` to labelled_text if those \
+                 are classes, or else to text.",
                 listed(folders)
             )))
         }

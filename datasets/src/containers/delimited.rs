@@ -194,7 +194,8 @@ pub fn read(text: &mut Text, dialect: Dialect, intake: &mut Intake) -> Result<()
         }
         let mut sound = text.check_encoding(length);
         if dialect.is_doubtful(&row, &text.rest()[..length]) {
-            let message = "A cell opens with a quote that does not close at its end. Put the whole cell in quotes and double those inside it.";
+            let message = "A cell opens with a quote that does not close at its end. Put the whole cell \
+                in quotes and double those inside it.";
             sound = Err(flaw("stray_quote", message));
         }
         table.push(text.line, row.cells, sound, intake)?;

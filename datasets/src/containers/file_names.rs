@@ -9,7 +9,8 @@ use crate::gallery::{folder_of, name_of, without_extension};
 use crate::value::is_one_of;
 
 /// Names that say what a thing is stored as, not what it shows.
-const NOT_CLASSES: &str = "images image img imgs jpegimages masks mask annotations trimaps labels data photos photo \
+const NOT_CLASSES: &str = "images image img imgs jpegimages masks mask annotations trimaps labels data \
+    photos photo \
     pic dsc dscn dscf pxl frame screenshot scan file sample";
 
 pub enum Pattern<'a> {

@@ -128,7 +128,8 @@ pub fn read(
         return read_data(members, budget, intake);
     }
     Err(Stop::Ask(format!(
-        "The images, such as {}, have no labels or captions that could be found. Put each class in a folder, add a \
+        "The images, such as {}, have no labels or captions that could be found. Put each class in a \
+         folder, add a \
          metadata.csv or a .txt beside each image, or set a `file_pattern` such as \"{{label}}_*\" in a mapping.",
         listed(intake.gallery.exhibits.iter().take(3).map(|exhibit| &exhibit.picture.place))
     )))
@@ -141,7 +142,8 @@ fn read_tables(mut tables: Vec<&Member>, budget: &Budget, intake: &mut Intake) -
         tables.retain(|table| is_metadata(table));
     }
     read_members(&tables, budget, intake)?;
-    let remedy = "choose one table with `folder`, or label the images by their folders with {\"file_pattern\": \"{label}/*\"}";
+    let remedy = "choose one table with `folder`, or label the images by their folders with \
+        {\"file_pattern\": \"{label}/*\"}";
     if let Some(question) = &mut intake.report.question {
         question.push_str(&format!(" Or {remedy}."));
         return Ok(());
@@ -149,7 +151,8 @@ fn read_tables(mut tables: Vec<&Member>, budget: &Budget, intake: &mut Intake) -
     if intake.report.layout == Some(Layout::Text) && intake.mapping.layout.is_none() {
         let names = listed(tables.iter().map(|table| &table.path));
         return Err(Stop::Ask(format!(
-            "{names} names images but was not understood as a table. In a mapping, set its `delimiter`, {remedy}."
+            "{names} names images but was not understood as a table. In a mapping, set its `delimiter`, \
+             {remedy}."
         )));
     }
     let unused: Vec<_> =

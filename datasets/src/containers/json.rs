@@ -123,7 +123,8 @@ impl Reader<'_, '_, '_> {
         let flaw = flaw(
             "record_too_large",
             format!(
-                "A record holds over {MAX_VALUES} values, which is the limit. Split it or, if it is a whole table, save that as JSON Lines."
+                "A record holds over {MAX_VALUES} values, which is the limit. Split it or, if it is a \
+                 whole table, save that as JSON Lines."
             ),
         );
         Stop::Refuse { line: Some(self.text.line), flaw }

@@ -237,7 +237,8 @@ fn read_syntax(text: &mut Text, extension: &str, intake: &mut Intake) -> Result<
     let start = text.rest().trim_start().chars().take(14).collect::<String>().to_lowercase();
     if format.is_none() && ["<!doctype html", "<html", "<?xml"].iter().any(|tag| start.starts_with(tag)) {
         return Err(Stop::Ask(
-            "The file is HTML or XML, as a failed download often is. Download the raw data again or, to train on \
+            "The file is HTML or XML, as a failed download often is. Download the raw data again or, to \
+             train on \
              the markup itself, set `format` to text in a mapping."
                 .into(),
         ));

@@ -64,7 +64,8 @@ fn schema(source: &Slice) -> Result<SchemaDescPtr, Stop> {
     let length = u64::from(u32::from_le_bytes([a, b, c, d]));
     let start = tail.checked_sub(length).ok_or_else(|| Stop::damaged("the Parquet footer is too long"))?;
     let too_large = || {
-        let message = "The Parquet file has over 2,047 fields, 32 levels of nesting or 64 MiB of metadata. Keep only the columns needed, in larger row groups.";
+        let message = "The Parquet file has over 2,047 fields, 32 levels of nesting or 64 MiB of \
+            metadata. Keep only the columns needed, in larger row groups.";
         Stop::refuse("too_many_columns", message)
     };
     if length > MAX_FOOTER_BYTES {

@@ -114,7 +114,8 @@ impl Table {
             ));
         }
         if header.is_none() && intake.mapping.header.is_none() && !rows.is_empty() {
-            let message = "The table seems to have no header, so its first row is read as a record. If it has one, set `header` to true in a mapping; if it is prose, set `layout` to text.";
+            let message = "The table seems to have no header, so its first row is read as a record. If \
+                it has one, set `header` to true in a mapping; if it is prose, set `layout` to text.";
             intake.warn(None, "no_header", message);
         }
         let headings = header.map_or(&[][..], |index| &rows[index]);
@@ -179,7 +180,8 @@ impl Table {
                 if cells.len() > most || filled(cells.get(named..).unwrap_or_default()) > 0 =>
             {
                 let message = format!(
-                    "The row has {} cells and the table {named} columns. Put quotes around a cell that holds the delimiter, or name every column.",
+                    "The row has {} cells and the table {named} columns. Put quotes around a cell that \
+                     holds the delimiter, or name every column.",
                     cells.len()
                 );
                 Err(flaw("ragged_row", message))

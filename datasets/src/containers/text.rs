@@ -75,7 +75,8 @@ fn guess_legacy(bytes: &[u8]) -> Result<&'static Encoding, Stop> {
         return Ok(WINDOWS_1252);
     }
     Err(Stop::Ask(format!(
-        "The file is not UTF-8, and shows too little to tell its encoding: as {} it has {}. Save it as UTF-8, \
+        "The file is not UTF-8, and shows too little to tell its encoding: as {} it has {}. Save it as \
+         UTF-8, \
          or set `encoding` in a mapping.",
         guess.name(),
         quoted(&telling_word(&guess.decode_without_bom_handling(bytes).0)),
@@ -221,7 +222,8 @@ impl<'a> Text<'a> {
         intake.report.encoding = Some(self.encoding().to_lowercase());
         if let Some(word) = &self.guess {
             let message = format!(
-                "The file is not UTF-8 and was read as {}, which gives {}. If that is wrong, set `encoding` in a mapping.",
+                "The file is not UTF-8 and was read as {}, which gives {}. If that is wrong, set \
+                 `encoding` in a mapping.",
                 self.encoding(),
                 quoted(word)
             );

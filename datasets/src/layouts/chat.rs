@@ -289,7 +289,8 @@ impl<'v> Conversation<'v> {
             }
         }
         if self.has_reasoning {
-            let message = "The reasoning is put before the answer, in <think> tags, and is learnt with it. Remove it to learn answers alone.";
+            let message = "The reasoning is put before the answer, in <think> tags, and is learnt with \
+                it. Remove it to learn answers alone.";
             facts.warn("reasoning", message);
         }
         Ok(())

@@ -80,7 +80,8 @@ pub fn plan(columns: &[Column], mapping: &Mapping) -> Result<Plan, String> {
         let nested = if paths.is_empty() { String::new() } else { format!(" (holding {})", listed(paths)) };
         format!(
             "{doubt} The columns are {}{nested}. Say which to use with a mapping, such as \
-             {{\"columns\": {{\"prompt\": \"…\", \"completion\": \"…\"}}}} or {{\"columns\": {{\"text\": \"…\", \"label\": \"…\"}}}}.",
+             {{\"columns\": {{\"prompt\": \"…\", \"completion\": \"…\"}}}} or {{\"columns\": \
+                 {{\"text\": \"…\", \"label\": \"…\"}}}}.",
             listed(columns.iter().map(|column| &column.name))
         )
     })
@@ -131,7 +132,11 @@ impl<'a> Detector<'a> {
             let is_column = self.columns.iter().any(|column| column.name.trim() == written.trim());
             let path = Path::parse(written).filter(|path| !is_column && path.columns().all(exists));
             let path = path.or_else(|| exists(written).then(|| Path::column(written))).ok_or_else(|| {
-                format!("The mapping names {}, which is not a column. If a table has no header, set `header` to false.", quoted(written))
+                format!(
+                    "The mapping names {}, which is not a column. If a table has no header, set \
+                    `header` to false.",
+                    quoted(written)
+                )
             })?;
             self.sources.extend(Field::named(name).map(|field| (field, path)));
         }

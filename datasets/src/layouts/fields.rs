@@ -81,7 +81,8 @@ impl Field {
             }
             Rejected => {
                 "rejected non_preferred_output non_preferred_completion non_preferred dispreferred \
-                 non_preferred_response rejected_response response_rejected rejected_answer text_rejected response_k"
+                 non_preferred_response rejected_response response_rejected rejected_answer \
+                  text_rejected response_k"
             }
             Text => {
                 "text caption sentence content review tweet utterance document message comment body \
@@ -128,14 +129,18 @@ impl Field {
 pub const MEDIA: &str = "image images video videos audio audios";
 
 /// Columns that are part of the question or the answer, in a way that only the user can tell.
-pub const MEANINGFUL: &str = "choices options option_a option_1 choice_a choice_1 chosen rejected answers responses completions summary highlights \
-    hypothesis premise text_2 text_b text_pair sentence_2 question_2 response_a response_b response_0 response_1 \
+pub const MEANINGFUL: &str = "choices options option_a option_1 choice_a choice_1 chosen rejected \
+    answers responses completions summary highlights \
+    hypothesis premise text_2 text_b text_pair sentence_2 question_2 response_a response_b response_0 \
+     response_1 \
     response_2 translation";
 
 /// Whether a column is bookkeeping, whose loss is not worth a word.
 pub fn is_bookkeeping(name: &str) -> bool {
-    const NAMES: &str = "id idx index uid uuid key no url source meta metadata timestamp date created_at lang \
-        language language_score token_count dump file_path dataset license schema_version parallel_tool_calls \
+    const NAMES: &str = "id idx index uid uuid key no url source meta metadata timestamp date \
+        created_at lang \
+        language language_score token_count dump file_path dataset license schema_version \
+         parallel_tool_calls \
         unnamed_0 column_1 __index_level_0__";
     is_one_of(name, NAMES) || name.to_lowercase().ends_with("_id")
 }

@@ -75,7 +75,8 @@ impl Facts {
             answer.split("{{").skip(1).filter_map(|rest| Some(rest.split_once("}}")?.0)).find(is_name)
         {
             let message = format!(
-                "The answer holds {{{{{name}}}}}, which would be learnt as written. Fill it in if it is a placeholder."
+                "The answer holds {{{{{name}}}}}, which would be learnt as written. Fill it in if it is \
+                 a placeholder."
             );
             self.warn("placeholder", message);
         }
@@ -139,7 +140,8 @@ impl Plan {
             None
         } else if is_one_of(key, MEDIA) {
             let message = format!(
-                "{name} holds media, and only text can be trained on here. Remove the record, or set `layout` in a mapping to ignore it."
+                "{name} holds media, and only text can be trained on here. Remove the record, or set \
+                 `layout` in a mapping to ignore it."
             );
             Some(flaw("unsupported_content", message))
         } else if self.layout == Layout::PromptCompletion
@@ -222,7 +224,8 @@ impl Plan {
         facts.undesirable |= self.mark(Field::Undesirable, record)? == Some(true);
         if facts.chars > LONG_RECORD_CHARS && self.layout != Layout::Text {
             let message = format!(
-                "The record has {} characters and may be cut at the job's `max_length`. Shorten it or raise that.",
+                "The record has {} characters and may be cut at the job's `max_length`. Shorten it or \
+                 raise that.",
                 facts.chars
             );
             facts.warn("long_record", message);
@@ -238,7 +241,10 @@ impl Plan {
             let Some(value) = path.find(record).filter(|value| !value.is_blank()) else { continue };
             let flag = value.flag().ok_or_else(|| {
                 let (name, field) = (quoted(&path.written), field.name(self.layout));
-                let message = format!("{name} marks answers as good or bad, but here is neither. Make it true or false, or map `{field}` to \"\".");
+                let message = format!(
+                    "{name} marks answers as good or bad, but here is neither. Make \
+                    it true or false, or map `{field}` to \"\"."
+                );
                 flaw("invalid_mark", message)
             })?;
             if flag == bad {
@@ -297,7 +303,8 @@ impl Plan {
 
     fn label(&self, value: &Value) -> Result<String, Flaw> {
         if value.items().len() > 1 {
-            let message = "The record has several labels, and a classifier learns one. Keep one, or map a path such as labels[0].";
+            let message = "The record has several labels, and a classifier learns one. Keep one, or map \
+                a path such as labels[0].";
             return Err(flaw("invalid_label", message));
         }
         let label = match (value, self.text(Field::Label, value)?.trim()) {

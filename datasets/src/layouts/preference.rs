@@ -99,13 +99,15 @@ impl Plan {
         }
         if prompt.messages.iter().all(|message| message.role != Role::User) {
             return invalid(
-                "The two answers have no prompt in common. Add a `prompt`, or start both with the same user turn.",
+                "The two answers have no prompt in common. Add a `prompt`, or start both with the same \
+                 user turn.",
             );
         }
         for side in [&chosen, &rejected] {
             if side.messages.first().is_none_or(|first| first.role != Role::Assistant) {
                 return invalid(
-                    "After their shared turns, both sides must go on with an assistant message. Correct the pair.",
+                    "After their shared turns, both sides must go on with an assistant message. Correct \
+                     the pair.",
                 );
             }
         }

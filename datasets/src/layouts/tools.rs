@@ -81,7 +81,8 @@ pub fn definitions(value: &Value) -> Result<Vec<Value<'static>>, Flaw> {
         for tool in entry.get("function_declarations").unwrap_or(&entry).items() {
             let function = tool.any("function tool_spec").unwrap_or(tool);
             if name_of(function).is_none() {
-                let message = "A tool has no name. Write tools as a JSON list of {\"type\": \"function\", \"function\": {\"name\": …}}.";
+                let message = "A tool has no name. Write tools as a JSON list of {\"type\": \
+                    \"function\", \"function\": {\"name\": …}}.";
                 return Err(flaw("invalid_tools", message));
             }
             let entries = function.entries().iter().filter(|(key, _)| key != "type").map(|(key, value)| {

@@ -1,1 +1,49 @@
-fn main() {}
+//! `tuneryd`: the command line, and the wiring of the parts that it starts.
+
+mod admin;
+mod cli;
+mod demo;
+mod folders;
+mod logging;
+mod postgres;
+mod serve;
+mod signals;
+mod up;
+mod worker;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+
+use crate::cli::{Cli, Command};
+
+fn main() -> ExitCode {
+    let cli = Cli::parse();
+    logging::start(cli.log_format, matches!(cli.command, Command::Up(_)));
+    let runtime = tokio::runtime::Runtime::new().expect("the async runtime starts");
+    let result = runtime.block_on(run(cli.command));
+    // A dataset being parsed cannot be interrupted, and need not be waited for: it will be read again.
+    runtime.shutdown_timeout(std::time::Duration::from_secs(1));
+    match result {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+async fn run(command: Command) -> anyhow::Result<()> {
+    match command {
+        Command::Up(options) => up::run(*options).await,
+        Command::Serve(options) => serve::run(*options).await,
+        Command::Worker(options) => worker::run(*options).await,
+        Command::Migrate(database) => database.open().await.map(|_| println!("The database is up to date.")),
+        Command::Admin(options) => admin::run(options).await,
+        Command::Install(options) => worker::install(options).await,
+        Command::Openapi => {
+            println!("{}", tunery_api::document().to_pretty_json()?);
+            Ok(())
+        }
+    }
+}

@@ -1,1 +1,33 @@
-//! The HTTP API and the inference gateway.
+//! The HTTP API: routes, extractors, OpenAPI and the inference gateway.
+
+mod error;
+mod extract;
+mod gateway;
+mod openapi;
+mod request_log;
+mod routes;
+mod transfer;
+
+use axum::{Extension, Router, middleware};
+use tower_http::catch_panic::CatchPanicLayer;
+use tunery_service::Service;
+use utoipa_swagger_ui::{Config, SwaggerUi};
+
+pub use openapi::document;
+
+/// The whole site: the API, its documentation, and `pages`.
+pub fn router(service: Service, pages: Router) -> anyhow::Result<Router> {
+    let docs = SwaggerUi::new("/docs")
+        .url("/openapi.json", document())
+        // Otherwise the page sends the document's address to an online validator.
+        .config(Config::from("/openapi.json").validator_url("none"));
+    Ok(Router::from(routes::all())
+        .layer(Extension(gateway::Gateway::new(service.clone())?))
+        .with_state(service)
+        .merge(docs)
+        .merge(pages)
+        .fallback(error::no_such_route)
+        .method_not_allowed_fallback(error::wrong_method)
+        .layer(CatchPanicLayer::custom(error::panicked))
+        .layer(middleware::from_fn(request_log::trace)))
+}

@@ -1,1 +1,7 @@
-//! Types that the service, the worker and the run folder share.
+//! Types that the service, the worker and the run folder share. No I/O.
+
+pub mod content;
+pub mod fine_tune;
+pub mod run_folder;
+pub mod secret;
+pub mod worker;

@@ -1,1 +1,108 @@
-//! What things mean: access, files, jobs, the queue and models.
+//! What things mean: access, files, jobs, the queue and models. The only SQL and the only bucket client.
+
+pub mod access;
+pub mod attempts;
+mod background;
+pub mod blobs;
+mod changes;
+mod chores;
+pub mod clusters;
+mod error;
+pub mod files;
+mod hub;
+mod janitor;
+pub mod jobs;
+pub mod models;
+pub mod outbound;
+pub mod replicas;
+mod scratch;
+pub mod secrets;
+mod settings;
+mod storage;
+mod text;
+pub mod wire;
+
+use std::{ops::Deref, sync::Arc};
+
+use anyhow::Context;
+use sqlx::{PgPool, postgres::PgPoolOptions};
+use tokio_util::sync::CancellationToken;
+use tunery_protocol::secret::Secret;
+
+pub use error::{Error, Refusal, RefusalKind, Result};
+pub use settings::{Settings, StorageSettings};
+pub use storage::ByteStream;
+pub use tunery_datasets as datasets;
+
+type Transaction = sqlx::Transaction<'static, sqlx::Postgres>;
+
+/// The database alone: enough for migrations and administration.
+#[derive(Clone)]
+pub struct Database(PgPool);
+
+impl Database {
+    /// Connects and brings the schema up to date. Several processes may do so at once.
+    pub async fn open(url: &Secret) -> anyhow::Result<Self> {
+        let pool = PgPoolOptions::new()
+            .max_connections(16)
+            .acquire_timeout(std::time::Duration::from_secs(10))
+            .connect(url.expose())
+            .await
+            .context("cannot connect to PostgreSQL; check DATABASE_URL and that the server is running")?;
+        sqlx::migrate!("../migrations").run(&pool).await.context("cannot migrate the database")?;
+        Ok(Self(pool))
+    }
+}
+
+/// A cheap handle on everything the service needs.
+#[derive(Clone)]
+pub struct Service(Arc<Parts>);
+
+pub struct Parts {
+    pub database: Database,
+    pub settings: Settings,
+    /// Cancelled when the process stops, which ends background work and long waits.
+    pub shutdown: CancellationToken,
+    storage: storage::Storage,
+    changes: changes::Changes,
+    /// For addresses that the operator chose. Addresses from users go through `outbound`.
+    http: reqwest::Client,
+    outbound: outbound::Client,
+}
+
+impl Deref for Service {
+    type Target = Parts;
+
+    fn deref(&self) -> &Parts {
+        &self.0
+    }
+}
+
+impl Service {
+    pub async fn new(database: Database, settings: Settings) -> anyhow::Result<Self> {
+        std::fs::create_dir_all(&settings.scratch_dir)
+            .with_context(|| format!("cannot create {}", settings.scratch_dir.display()))?;
+        let http = outbound::patient_client().build()?;
+        let storage = storage::Storage::open(&settings.storage, &http).await?;
+        Ok(Self(Arc::new(Parts {
+            outbound: outbound::Client::new(settings.outbound_allow.clone())?,
+            database,
+            settings,
+            shutdown: CancellationToken::new(),
+            storage,
+            changes: changes::Changes::default(),
+            http,
+        })))
+    }
+
+    pub async fn check_ready(&self) -> Result<()> {
+        match sqlx::query("SELECT 1").execute(self.db()).await {
+            Ok(_) => Ok(()),
+            Err(_) => Err(Error::unavailable("database_unavailable", "The database does not answer.")),
+        }
+    }
+
+    fn db(&self) -> &PgPool {
+        &self.database.0
+    }
+}

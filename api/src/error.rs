@@ -1,0 +1,98 @@
+//! Every failure, in OpenAI's error body.
+
+use std::any::Any;
+
+use axum::{
+    Json,
+    http::{HeaderName, HeaderValue, Method, StatusCode, Uri, header},
+    response::{IntoResponse, Response},
+};
+use serde::Serialize;
+use tunery_service::{Error, Refusal, RefusalKind};
+use utoipa::ToSchema;
+
+pub type Result<T, E = ApiError> = std::result::Result<T, E>;
+
+/// Overrides the OpenAI client's habit of retrying every 409 and 5xx.
+const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
+
+#[derive(Debug)]
+pub struct ApiError(pub Error);
+
+impl<E: Into<Error>> From<E> for ApiError {
+    fn from(error: E) -> Self {
+        Self(error.into())
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct ErrorBody {
+    #[schema(inline)]
+    error: ErrorDetail,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ErrorDetail {
+    /// The cause and the remedy.
+    message: String,
+    r#type: &'static str,
+    param: Option<String>,
+    code: &'static str,
+}
+
+impl ErrorBody {
+    pub fn new(status: StatusCode, code: &'static str, message: String, param: Option<String>) -> Self {
+        let r#type = if status.is_server_error() { "server_error" } else { "invalid_request_error" };
+        Self { error: ErrorDetail { message, r#type, param, code } }
+    }
+}
+
+fn respond(status: StatusCode, code: &'static str, message: String, param: Option<String>) -> Response {
+    (status, Json(ErrorBody::new(status, code, message, param))).into_response()
+}
+
+impl IntoResponse for ApiError {
+    fn into_response(self) -> Response {
+        let Refusal { kind, code, message, param } = match self.0 {
+            Error::Refused(refusal) => refusal,
+            Error::Internal(cause) => {
+                tracing::error!(error = format!("{cause:#}"), "a request failed");
+                let message = "The service failed. Try again; if it persists, give the operator this response's \
+                               x-request-id.";
+                return respond(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", message.into(), None);
+            }
+        };
+        let (status, hint) = match kind {
+            RefusalKind::Invalid => (StatusCode::BAD_REQUEST, None),
+            RefusalKind::Unauthenticated => {
+                (StatusCode::UNAUTHORIZED, Some((header::WWW_AUTHENTICATE, "Bearer")))
+            }
+            RefusalKind::Forbidden => (StatusCode::FORBIDDEN, None),
+            RefusalKind::NotFound => (StatusCode::NOT_FOUND, None),
+            RefusalKind::Conflict => (StatusCode::CONFLICT, Some((SHOULD_RETRY, "false"))),
+            RefusalKind::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, None),
+            RefusalKind::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, Some((header::RETRY_AFTER, "2"))),
+            RefusalKind::Upstream => (StatusCode::BAD_GATEWAY, Some((SHOULD_RETRY, "false"))),
+        };
+        let mut response = respond(status, code, message, param);
+        response.headers_mut().extend(hint.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        response
+    }
+}
+
+pub async fn no_such_route(method: Method, uri: Uri) -> ApiError {
+    let message = format!(
+        "No route {method} {}. A client's base URL must end in /v1; /docs lists the routes.",
+        uri.path()
+    );
+    Error::not_found("unknown_url", message).into()
+}
+
+pub async fn wrong_method(method: Method, uri: Uri) -> Response {
+    let message = format!("{} does not take {method}. /docs lists what it takes.", uri.path());
+    respond(StatusCode::METHOD_NOT_ALLOWED, "method_not_allowed", message, None)
+}
+
+pub fn panicked(_: Box<dyn Any + Send>) -> Response {
+    ApiError::from(anyhow::anyhow!("the handler panicked")).into_response()
+}

@@ -1,0 +1,24 @@
+//! Gives each request an id, which its log lines and its response carry.
+
+use std::time::Instant;
+
+use axum::{extract::Request, http::HeaderValue, middleware::Next, response::Response};
+use tracing::{Instrument, field::Empty};
+
+pub async fn trace(request: Request, next: Next) -> Response {
+    let request_id = tunery_service::wire::new_id("req_");
+    let (method, path) = (request.method(), request.uri().path());
+    let routine = path.starts_with("/worker/") || matches!(path, "/healthz" | "/readyz");
+    let span = tracing::info_span!("request", request_id, %method, path, key = Empty);
+    let started = Instant::now();
+    let mut response = next.run(request).instrument(span.clone()).await;
+
+    let (status, ms) = (response.status().as_u16(), started.elapsed().as_millis() as u64);
+    if routine && status < 400 {
+        tracing::debug!(parent: &span, status, ms, "answered");
+    } else {
+        tracing::info!(parent: &span, status, ms, "answered");
+    }
+    response.headers_mut().insert("x-request-id", HeaderValue::from_str(&request_id).expect("ids are ASCII"));
+    response
+}

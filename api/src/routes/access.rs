@@ -1,0 +1,72 @@
+use axum::extract::State;
+use tunery_service::{
+    Service,
+    access::{ApiKey, NewApiKey, NewProject, Project},
+    wire::{Deleted, Page, PageQuery},
+};
+use utoipa_axum::routes;
+
+use super::Routes;
+use crate::{
+    error::Result,
+    extract::{InstanceAdmin, Json, Owner, Path, Query, Viewer},
+};
+
+pub fn routes() -> Routes {
+    Routes::new()
+        .routes(routes!(create_project, list_projects))
+        .routes(routes!(create_key, list_keys))
+        .routes(routes!(revoke_key))
+}
+
+/// Create a project.
+#[utoipa::path(post, path = "/v1/projects", responses((status = OK, body = Project)))]
+async fn create_project(
+    State(service): State<Service>,
+    admin: InstanceAdmin,
+    Json(new): Json<NewProject>,
+) -> Result<Json<Project>> {
+    let project = service.database.create_project(&new.name).await?;
+    tracing::info!(project = project.id, by = admin.key_id, "created a project");
+    Ok(Json(project))
+}
+
+/// List the projects that the key can see.
+#[utoipa::path(get, path = "/v1/projects", params(PageQuery), responses((status = OK, body = Page<Project>)))]
+async fn list_projects(
+    State(service): State<Service>,
+    caller: Viewer,
+    Query(page): Query<PageQuery>,
+) -> Result<Json<Page<Project>>> {
+    Ok(Json(service.database.list_projects(&caller, &page).await?))
+}
+
+/// Create an API key. Its `value` is never shown again.
+#[utoipa::path(post, path = "/v1/api_keys", responses((status = OK, body = ApiKey)))]
+async fn create_key(
+    State(service): State<Service>,
+    caller: Owner,
+    Json(new): Json<NewApiKey>,
+) -> Result<Json<ApiKey>> {
+    Ok(Json(service.database.create_key_as(&caller, &new).await?))
+}
+
+/// List API keys.
+#[utoipa::path(get, path = "/v1/api_keys", params(PageQuery), responses((status = OK, body = Page<ApiKey>)))]
+async fn list_keys(
+    State(service): State<Service>,
+    caller: Owner,
+    Query(page): Query<PageQuery>,
+) -> Result<Json<Page<ApiKey>>> {
+    Ok(Json(service.database.list_keys(&caller, &page).await?))
+}
+
+/// Revoke an API key.
+#[utoipa::path(delete, path = "/v1/api_keys/{id}", responses((status = OK, body = Deleted)))]
+async fn revoke_key(
+    State(service): State<Service>,
+    caller: Owner,
+    Path(id): Path<String>,
+) -> Result<Json<Deleted>> {
+    Ok(Json(service.database.revoke_key(&caller, &id).await?))
+}

@@ -1,0 +1,26 @@
+//! One module for each resource. One registration adds both a route and its OpenAPI entry.
+
+mod access;
+mod clusters;
+mod files;
+mod health;
+mod inference;
+mod jobs;
+mod secrets;
+mod uploads;
+mod worker;
+
+type Routes = utoipa_axum::router::OpenApiRouter<tunery_service::Service>;
+
+pub fn all() -> Routes {
+    Routes::new()
+        .merge(access::routes())
+        .merge(clusters::routes())
+        .merge(files::routes())
+        .merge(health::routes())
+        .merge(inference::routes())
+        .merge(jobs::routes())
+        .merge(secrets::routes())
+        .merge(uploads::routes())
+        .nest("/worker/v1", worker::routes())
+}

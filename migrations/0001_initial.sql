@@ -1,0 +1,296 @@
+-- For PostgreSQL 15 and later, with no extensions. Ids are made by the service and sort by age.
+
+CREATE TABLE projects (
+    id         text PRIMARY KEY,
+    name       text NOT NULL CONSTRAINT project_name_is_unique UNIQUE,
+    created_at timestamptz NOT NULL DEFAULT now()
+);
+
+CREATE TABLE api_keys (
+    id             text PRIMARY KEY,
+    project_id     text NOT NULL REFERENCES projects,
+    name           text NOT NULL,
+    role           text NOT NULL CHECK (role IN ('viewer', 'member', 'owner')),
+    instance_admin boolean NOT NULL,
+    sha256         text NOT NULL UNIQUE,
+    hint           text NOT NULL,
+    created_at     timestamptz NOT NULL DEFAULT now(),
+    revoked_at     timestamptz
+);
+CREATE INDEX ON api_keys (project_id, id);
+
+CREATE TABLE secrets (
+    id         text PRIMARY KEY,
+    project_id text NOT NULL REFERENCES projects,
+    name       text NOT NULL,
+    sealed     bytea NOT NULL, -- nonce, then AES-256-GCM ciphertext
+    created_at timestamptz NOT NULL DEFAULT now(),
+    updated_at timestamptz NOT NULL DEFAULT now(),
+    UNIQUE (project_id, name)
+);
+
+CREATE TABLE clusters (
+    id           text PRIMARY KEY,
+    name         text NOT NULL CONSTRAINT cluster_name_is_unique UNIQUE,
+    token_sha256 text NOT NULL UNIQUE,
+    -- Run by `tuneryd up`, and open to every project.
+    embedded     boolean NOT NULL,
+    is_default   boolean NOT NULL DEFAULT false,
+    capabilities jsonb,
+    lease_holder text,
+    last_seen_at timestamptz,
+    created_at   timestamptz NOT NULL DEFAULT now()
+);
+CREATE UNIQUE INDEX one_default_cluster ON clusters (is_default) WHERE is_default;
+
+CREATE TABLE cluster_grants (
+    cluster_id text NOT NULL REFERENCES clusters,
+    project_id text NOT NULL REFERENCES projects,
+    PRIMARY KEY (project_id, cluster_id)
+);
+
+-- Everything in object storage is a blob, stored once per project. The foreign keys that point here
+-- are what keeps the janitor from removing it.
+CREATE TABLE blobs (
+    id         bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    project_id text NOT NULL REFERENCES projects,
+    sha256     text NOT NULL,
+    bytes      bigint NOT NULL,
+    object_key text NOT NULL UNIQUE,
+    offered_at timestamptz NOT NULL DEFAULT now(),
+    UNIQUE (project_id, sha256)
+);
+
+-- Objects whose rows are gone, kept here until storage has confirmed their removal.
+CREATE TABLE garbage (
+    object_key   text PRIMARY KEY,
+    multipart_id text
+);
+
+CREATE TABLE files (
+    id              text PRIMARY KEY,
+    project_id      text NOT NULL REFERENCES projects,
+    filename        text NOT NULL,
+    purpose         text NOT NULL,
+    status          text NOT NULL CHECK (status IN ('uploaded', 'processed', 'error')),
+    status_details  text,
+    bytes           bigint NOT NULL,
+    -- Where the bytes come from, for a file that was not sent in one request.
+    origin          jsonb,
+    blob_id         bigint REFERENCES blobs,
+    mapping         jsonb,
+    report          jsonb,
+    records_blob_id bigint REFERENCES blobs,
+    -- The byte offset of every thousandth canonical record.
+    record_offsets  bigint[],
+    created_at      timestamptz NOT NULL DEFAULT now(),
+    expires_at      timestamptz,
+    CHECK (blob_id IS NOT NULL OR (origin IS NOT NULL AND status <> 'processed'))
+);
+CREATE INDEX ON files (project_id, id);
+CREATE INDEX ON files (blob_id);
+CREATE INDEX ON files (records_blob_id);
+CREATE INDEX ON files (expires_at) WHERE expires_at IS NOT NULL;
+
+CREATE TABLE uploads (
+    id                 text PRIMARY KEY,
+    project_id         text NOT NULL REFERENCES projects,
+    filename           text NOT NULL,
+    purpose            text NOT NULL,
+    bytes              bigint NOT NULL,
+    status             text NOT NULL CHECK (status IN ('pending', 'completed', 'cancelled', 'expired')),
+    -- Set while a client may send parts straight to S3, and until their object has become a blob.
+    object_key         text,
+    multipart_id       text,
+    part_bytes         bigint,
+    file_id            text REFERENCES files ON DELETE SET NULL,
+    file_expires_after integer,
+    created_at         timestamptz NOT NULL DEFAULT now(),
+    expires_at         timestamptz NOT NULL
+);
+CREATE INDEX ON uploads (file_id);
+
+CREATE TABLE upload_parts (
+    id         text PRIMARY KEY,
+    upload_id  text NOT NULL REFERENCES uploads ON DELETE CASCADE,
+    object_key text NOT NULL,
+    bytes      bigint NOT NULL,
+    created_at timestamptz NOT NULL DEFAULT now()
+);
+CREATE INDEX ON upload_parts (upload_id);
+
+-- The service's own background work, queued in the transaction that calls for it.
+CREATE TABLE chores (
+    kind       text NOT NULL,
+    subject_id text NOT NULL,
+    due_at     timestamptz NOT NULL DEFAULT now(),
+    -- Claims that were never given back: the process died with this chore in hand.
+    crashes    integer NOT NULL DEFAULT 0,
+    failures   integer NOT NULL DEFAULT 0,
+    PRIMARY KEY (kind, subject_id)
+);
+
+-- The last revision seen of each hub model, so that known models work while the hub is away.
+CREATE TABLE base_models (
+    name       text PRIMARY KEY,
+    pinned     jsonb NOT NULL,
+    checked_at timestamptz NOT NULL DEFAULT now(),
+    created_at timestamptz NOT NULL DEFAULT now()
+);
+
+CREATE TABLE jobs (
+    id               text PRIMARY KEY,
+    project_id       text NOT NULL REFERENCES projects,
+    cluster_id       text NOT NULL REFERENCES clusters,
+    api_key_id       text NOT NULL REFERENCES api_keys,
+    kind             text NOT NULL CHECK (kind IN ('fine_tune')),
+    status           text NOT NULL CHECK (status IN
+        ('validating_files', 'queued', 'running', 'succeeded', 'failed', 'cancelled')),
+    status_detail    text NOT NULL,
+    priority         smallint NOT NULL,
+    experiment       text,
+    metadata         jsonb,
+    spec             jsonb NOT NULL,
+    resources        jsonb NOT NULL,
+    preflight        jsonb,
+    error            jsonb,
+    fine_tuned_model text,
+    result_file_id   text REFERENCES files ON DELETE SET NULL,
+    trained_tokens   bigint,
+    last_event       bigint NOT NULL DEFAULT 0,
+    highest_step     bigint NOT NULL DEFAULT -1,
+    -- Interruptions since the last new checkpoint.
+    setbacks         integer NOT NULL DEFAULT 0,
+    idempotency_key  text,
+    request_sha256   text NOT NULL,
+    from_retry       boolean NOT NULL,
+    created_at       timestamptz NOT NULL DEFAULT clock_timestamp(),
+    finished_at      timestamptz,
+    CHECK ((finished_at IS NOT NULL) = (status IN ('succeeded', 'failed', 'cancelled'))),
+    UNIQUE (project_id, idempotency_key)
+);
+CREATE INDEX ON jobs (project_id, id);
+CREATE INDEX ON jobs (api_key_id, request_sha256);
+CREATE INDEX ON jobs (result_file_id) WHERE result_file_id IS NOT NULL;
+
+-- What a live job reads. The rows go when it ends, and only then can its files be deleted.
+CREATE TABLE job_inputs (
+    job_id  text NOT NULL REFERENCES jobs ON DELETE CASCADE,
+    name    text NOT NULL,
+    file_id text NOT NULL CONSTRAINT file_is_in_use REFERENCES files,
+    blob_id bigint REFERENCES blobs,
+    PRIMARY KEY (job_id, name)
+);
+CREATE INDEX ON job_inputs (file_id);
+CREATE INDEX ON job_inputs (blob_id);
+
+-- Numbered under the job's row lock, so they become visible in order and paging misses none.
+CREATE TABLE job_events (
+    job_id     text NOT NULL REFERENCES jobs ON DELETE CASCADE,
+    number     bigint NOT NULL,
+    created_at timestamptz NOT NULL,
+    level      text NOT NULL,
+    message    text,
+    attempt    integer,
+    step       bigint,
+    metrics    jsonb,
+    -- This step was reported before, by an attempt that was interrupted.
+    repeated   boolean NOT NULL DEFAULT false,
+    PRIMARY KEY (job_id, number),
+    CHECK ((message IS NULL) = (metrics IS NOT NULL AND step IS NOT NULL AND attempt IS NOT NULL))
+);
+
+CREATE TABLE checkpoints (
+    id         text PRIMARY KEY,
+    job_id     text NOT NULL REFERENCES jobs ON DELETE CASCADE,
+    attempt    integer NOT NULL,
+    step       bigint NOT NULL,
+    life_state bigint NOT NULL,
+    metrics    jsonb NOT NULL,
+    created_at timestamptz NOT NULL DEFAULT now(),
+    UNIQUE (job_id, step)
+);
+
+CREATE TABLE checkpoint_files (
+    checkpoint_id text NOT NULL REFERENCES checkpoints ON DELETE CASCADE,
+    path          text NOT NULL,
+    blob_id       bigint NOT NULL REFERENCES blobs,
+    PRIMARY KEY (checkpoint_id, path)
+);
+CREATE INDEX ON checkpoint_files (blob_id);
+
+CREATE TABLE artifacts (
+    job_id  text NOT NULL REFERENCES jobs ON DELETE CASCADE,
+    path    text NOT NULL,
+    blob_id bigint NOT NULL REFERENCES blobs,
+    PRIMARY KEY (job_id, path)
+);
+CREATE INDEX ON artifacts (blob_id);
+
+CREATE TABLE models (
+    id            text PRIMARY KEY,
+    project_id    text NOT NULL REFERENCES projects,
+    cluster_id    text NOT NULL REFERENCES clusters,
+    job_id        text REFERENCES jobs ON DELETE SET NULL,
+    checkpoint_id text UNIQUE REFERENCES checkpoints ON DELETE CASCADE,
+    base_model    jsonb NOT NULL,
+    created_at    timestamptz NOT NULL DEFAULT now()
+);
+CREATE INDEX ON models (project_id);
+CREATE INDEX ON models (job_id);
+
+CREATE TABLE model_files (
+    model_id text NOT NULL REFERENCES models ON DELETE CASCADE,
+    path     text NOT NULL,
+    blob_id  bigint NOT NULL REFERENCES blobs,
+    PRIMARY KEY (model_id, path)
+);
+CREATE INDEX ON model_files (blob_id);
+
+-- One project's use of one base model on one cluster. Its replicas are attempts.
+CREATE TABLE deployments (
+    id           text PRIMARY KEY,
+    project_id   text NOT NULL REFERENCES projects,
+    cluster_id   text NOT NULL REFERENCES clusters,
+    model        text NOT NULL,
+    revision     text NOT NULL,
+    last_used_at timestamptz NOT NULL DEFAULT now(),
+    created_at   timestamptz NOT NULL DEFAULT now(),
+    UNIQUE (project_id, cluster_id, model, revision)
+);
+
+CREATE TABLE attempts (
+    id            text PRIMARY KEY,
+    project_id    text NOT NULL REFERENCES projects,
+    cluster_id    text NOT NULL REFERENCES clusters,
+    job_id        text REFERENCES jobs ON DELETE CASCADE,
+    deployment_id text REFERENCES deployments ON DELETE CASCADE,
+    number        integer NOT NULL,
+    kind          text NOT NULL CHECK (kind IN ('prepare', 'run', 'serve')),
+    state         text NOT NULL CHECK (state IN ('waiting', 'assigned', 'submitted', 'running', 'ended')),
+    stop          text CHECK (stop IN ('suspend', 'cancel')),
+    -- What the worker is told to do. It holds a replica's secret, so it goes when the attempt ends.
+    work          jsonb,
+    resources     jsonb NOT NULL,
+    detail        text,
+    -- Waiting in Slurm for resources that an idle replica may be holding.
+    blocked       boolean NOT NULL DEFAULT false,
+    slurm_job_id  text,
+    script        text,
+    nodes         text[] NOT NULL DEFAULT '{}',
+    address       text,
+    events_offset bigint NOT NULL DEFAULT 0,
+    outcome       text,
+    message       text,
+    created_at    timestamptz NOT NULL DEFAULT now(),
+    submitted_at  timestamptz,
+    started_at    timestamptz,
+    ended_at      timestamptz,
+    CHECK ((job_id IS NULL) = (kind = 'serve') AND (deployment_id IS NULL) = (kind <> 'serve')),
+    CHECK ((state = 'ended') = (outcome IS NOT NULL) AND (state = 'ended') = (ended_at IS NOT NULL)),
+    CHECK ((state = 'ended') = (work IS NULL)),
+    UNIQUE (job_id, number),
+    UNIQUE (deployment_id, number)
+);
+CREATE UNIQUE INDEX one_live_attempt_per_job ON attempts (job_id) WHERE state <> 'ended';
+CREATE INDEX ON attempts (cluster_id) WHERE state <> 'ended';

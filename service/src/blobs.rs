@@ -1,0 +1,138 @@
+//! Content-addressed objects. Bytes are stored first; the row that makes them visible comes last.
+
+use bytes::Bytes;
+use futures::{Stream, StreamExt, TryStreamExt};
+use sqlx::{FromRow, PgExecutor};
+use tunery_protocol::content::{Artifact, Content, Hasher, Sha256};
+
+use crate::{ByteStream, Error, Result, Service, Transaction, wire::new_id};
+
+#[derive(Clone, Debug, FromRow)]
+pub struct Blob {
+    pub(crate) id: i64,
+    pub(crate) object_key: String,
+    #[sqlx(flatten)]
+    pub content: Content,
+}
+
+impl Blob {
+    pub(crate) async fn load(db: impl PgExecutor<'_>, id: i64) -> Result<Self> {
+        Ok(sqlx::query_as("SELECT * FROM blobs WHERE id = $1").bind(id).fetch_one(db).await?)
+    }
+}
+
+pub struct Download {
+    pub content: Content,
+    pub body: ByteStream,
+}
+
+pub(crate) fn new_object_key(project_id: &str) -> String {
+    format!("projects/{project_id}/{}", new_id(""))
+}
+
+impl Service {
+    pub(crate) async fn store_blob(
+        &self,
+        project_id: &str,
+        source: impl Stream<Item = Result<Bytes>>,
+    ) -> Result<Blob> {
+        let key = new_object_key(project_id);
+        let content = self.storage.write(&key, source).await?;
+        let blob = register(self.db(), project_id, &key, &content).await?;
+        if blob.object_key != key {
+            self.storage.delete(&key).await?;
+        }
+        Ok(blob)
+    }
+
+    /// Streams a blob. If storage returns other bytes than it was given, the stream fails before its last chunk.
+    pub(crate) async fn open_blob(&self, blob: &Blob) -> Result<Download> {
+        let expected = blob.clone();
+        let mut hasher = Hasher::default();
+        let chunks = self.storage.read(&blob.object_key, None).await?;
+        let mut whole = blob.content.bytes == 0;
+        let body = chunks.map_ok(Some).chain(futures::stream::iter([Ok(None)])).map(move |chunk| {
+            let damaged = || anyhow::anyhow!("the stored object {} is damaged", expected.object_key).into();
+            let Some(chunk) = chunk? else { return if whole { Ok(Bytes::new()) } else { Err(damaged()) } };
+            hasher.update(&chunk);
+            if whole && !chunk.is_empty() {
+                return Err(damaged());
+            }
+            if !whole && hasher.bytes() >= expected.content.bytes {
+                whole = std::mem::take(&mut hasher).finish() == expected.content;
+                if !whole {
+                    return Err(damaged());
+                }
+            }
+            Ok(chunk)
+        });
+        Ok(Download { content: blob.content.clone(), body: body.boxed() })
+    }
+
+    pub(crate) async fn open_content(&self, project_id: &str, sha256: &Sha256) -> Result<Download> {
+        let blob = sqlx::query_as("SELECT * FROM blobs WHERE project_id = $1 AND sha256 = $2")
+            .bind(project_id)
+            .bind(sha256)
+            .fetch_optional(self.db())
+            .await?
+            .ok_or_else(|| {
+                Error::not_found("blob_not_found", format!("Nothing is stored under {sha256}."))
+            })?;
+        self.open_blob(&blob).await
+    }
+}
+
+/// Records a stored object. If the project has these bytes already, gives the older blob.
+pub(crate) async fn register(
+    db: impl PgExecutor<'_>,
+    project_id: &str,
+    key: &str,
+    content: &Content,
+) -> Result<Blob> {
+    Ok(sqlx::query_as(
+        "INSERT INTO blobs (project_id, sha256, bytes, object_key) VALUES ($1, $2, $3, $4)
+         ON CONFLICT (project_id, sha256) DO UPDATE SET offered_at = now() RETURNING *",
+    )
+    .bind(project_id)
+    .bind(&content.sha256)
+    .bind(content.bytes as i64)
+    .bind(key)
+    .fetch_one(db)
+    .await?)
+}
+
+/// Files whose bytes are known to be in storage, as columns for `unnest`.
+#[derive(Default)]
+pub(crate) struct StoredFiles {
+    pub paths: Vec<String>,
+    pub blob_ids: Vec<i64>,
+}
+
+impl StoredFiles {
+    /// Fails unless every file was uploaded with exactly this hash and size.
+    pub async fn verify(tx: &mut Transaction, project_id: &str, files: &[Artifact]) -> Result<Self> {
+        let mut stored = Self::default();
+        for Artifact { path, content } in files {
+            let id = sqlx::query_scalar(
+                "SELECT id FROM blobs WHERE project_id = $1 AND sha256 = $2 AND bytes = $3",
+            )
+            .bind(project_id)
+            .bind(&content.sha256)
+            .bind(content.bytes as i64)
+            .fetch_optional(&mut **tx)
+            .await?;
+            let missing =
+                || Error::conflict("blob_missing", format!("{path} was not uploaded. Upload it first."));
+            stored.blob_ids.push(id.ok_or_else(missing)?);
+            stored.paths.push(path.to_string());
+        }
+        Ok(stored)
+    }
+
+    /// The files below `folder`, named from there.
+    pub fn below(&self, folder: &str) -> Self {
+        let inside = |(path, id): (&String, &i64)| Some((path.strip_prefix(folder)?.to_owned(), *id));
+        let (paths, blob_ids) = self.paths.iter().zip(&self.blob_ids).filter_map(inside).unzip();
+        Self { paths, blob_ids }
+    }
+}

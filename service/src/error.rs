@@ -1,0 +1,100 @@
+//! Either a refusal, worded for the caller, or a fault of ours, which goes to the log.
+
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("{}", .0.message)]
+    Refused(Refusal),
+    #[error("{0:#}")]
+    Internal(anyhow::Error),
+}
+
+#[derive(Debug)]
+pub struct Refusal {
+    pub kind: RefusalKind,
+    /// Stable, for programs.
+    pub code: &'static str,
+    /// The cause and the remedy, for people.
+    pub message: String,
+    pub param: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum RefusalKind {
+    Invalid,
+    Unauthenticated,
+    Forbidden,
+    NotFound,
+    Conflict,
+    TooLarge,
+    /// Worth trying again shortly.
+    Unavailable,
+    /// Something that we depend on failed, and trying again will not help.
+    Upstream,
+}
+
+impl Error {
+    pub fn refused(kind: RefusalKind, code: &'static str, message: impl Into<String>) -> Self {
+        Self::Refused(Refusal { kind, code, message: message.into(), param: None })
+    }
+
+    pub fn invalid(code: &'static str, message: impl Into<String>) -> Self {
+        Self::refused(RefusalKind::Invalid, code, message)
+    }
+
+    pub fn invalid_value(param: &str, problem: impl std::fmt::Display) -> Self {
+        Self::invalid("invalid_value", format!("Invalid `{param}`: {problem}.")).about(param)
+    }
+
+    pub fn not_found(code: &'static str, message: impl Into<String>) -> Self {
+        Self::refused(RefusalKind::NotFound, code, message)
+    }
+
+    pub fn conflict(code: &'static str, message: impl Into<String>) -> Self {
+        Self::refused(RefusalKind::Conflict, code, message)
+    }
+
+    pub fn unavailable(code: &'static str, message: impl Into<String>) -> Self {
+        Self::refused(RefusalKind::Unavailable, code, message)
+    }
+
+    /// Names the request field at fault.
+    pub fn about(mut self, param: &str) -> Self {
+        if let Self::Refused(refusal) = &mut self {
+            refusal.param = Some(param.to_owned());
+        }
+        self
+    }
+}
+
+/// Turns the violation of a named constraint into the refusal that it stands for.
+pub(crate) fn on_constraint(name: &str, refusal: Error) -> impl FnOnce(sqlx::Error) -> Error {
+    move |error| match error.as_database_error().and_then(|e| e.constraint()) {
+        Some(violated) if violated == name => refusal,
+        _ => error.into(),
+    }
+}
+
+impl From<sqlx::Error> for Error {
+    fn from(error: sqlx::Error) -> Self {
+        // PostgreSQL's text and jsonb cannot hold NUL. Catching that here covers every field there is.
+        match error.as_database_error().and_then(|e| e.code()).as_deref() {
+            Some("22021" | "22P05") => {
+                Self::invalid("invalid_value", "The request contains a NUL character; remove it.")
+            }
+            _ => Self::Internal(error.into()),
+        }
+    }
+}
+
+macro_rules! internal {
+    ($($source:ty),*) => {$(
+        impl From<$source> for Error {
+            fn from(error: $source) -> Self {
+                Self::Internal(error.into())
+            }
+        }
+    )*};
+}
+internal!(anyhow::Error, std::io::Error, object_store::Error, serde_json::Error, tokio::task::JoinError);

@@ -1,0 +1,204 @@
+//! From a job's files to the records it will train and validate on.
+
+use std::io::{BufWriter, Write};
+
+use sqlx::types::Json;
+use tunery_datasets::{Layout, Split};
+use tunery_protocol::{fine_tune::MethodType, run_folder::Level};
+
+use super::{FineTune, JobError, JobRow, JobStatus, TRAINING, VALIDATION};
+use crate::{
+    Error, Refusal, Result, Service, Transaction,
+    blobs::Blob,
+    chores::Status,
+    files::{self, FileRow, FileStatus, Purpose},
+    scratch::{BUFFER_BYTES, Scratch},
+};
+
+pub(super) struct Datasets {
+    pub training: Dataset,
+    validation: Option<Dataset>,
+}
+
+pub(super) struct Dataset {
+    pub valid_records: u64,
+    records: Blob,
+    skipped: Option<String>,
+}
+
+impl Datasets {
+    /// `None` while a file is still being read. Refuses files that the job cannot train on.
+    pub async fn load(tx: &mut Transaction, project_id: &str, spec: &FineTune) -> Result<Option<Self>> {
+        let training =
+            Dataset::load(tx, project_id, &spec.training_file, spec).await.map_err(|e| e.about(TRAINING))?;
+        let validation = match &spec.validation_file {
+            Some(id) => {
+                Dataset::load(tx, project_id, id, spec).await.map_err(|e| e.about(VALIDATION))?.map(Some)
+            }
+            None => Some(None),
+        };
+        Ok(training.zip(validation).map(|(training, validation)| Self { training, validation }))
+    }
+}
+
+impl Dataset {
+    async fn load(tx: &mut Transaction, project_id: &str, id: &str, spec: &FineTune) -> Result<Option<Self>> {
+        let file = FileRow::load(&mut **tx, project_id, id).await?;
+        let refuse =
+            |why: &str| Err(Error::invalid("invalid_file", format!("{} ({id}): {why}", file.filename)));
+        if file.purpose != Purpose::FineTune {
+            return refuse("It was not uploaded as a dataset. Upload it with the purpose `fine-tune`.");
+        }
+        let (report, records) = match (file.status, &file.report, file.records_blob_id) {
+            (FileStatus::Uploaded, ..) => return Ok(None),
+            (FileStatus::Processed, Some(report), Some(records)) => (report, records),
+            _ => return refuse(file.status_details.as_deref().unwrap_or("It could not be read.")),
+        };
+        if let Some(layout) = report.layout.filter(|&layout| !trains_on(spec.method, layout)) {
+            return refuse(&format!(
+                "It was read as {layout} data, and supervised training needs conversations or prompts with \
+                 completions. If that is a misreading, set a mapping with POST /v1/files/{id}/mapping."
+            ));
+        }
+        let skipped = files::invalid_records(report);
+        if let Some(invalid) = skipped.as_ref().filter(|_| !spec.skip_invalid_records) {
+            return refuse(&format!(
+                "{invalid} GET /v1/files/{id}/report lists them. Mend the file, or set `skip_invalid_records`."
+            ));
+        }
+        Ok(Some(Self {
+            valid_records: report.valid_records,
+            records: Blob::load(&mut **tx, records).await?,
+            skipped,
+        }))
+    }
+}
+
+fn trains_on(method: MethodType, layout: Layout) -> bool {
+    match method {
+        MethodType::Supervised => {
+            matches!(layout, Layout::Chat | Layout::Sharegpt | Layout::Alpaca | Layout::PromptCompletion)
+        }
+    }
+}
+
+impl Service {
+    pub(crate) async fn admit_job(&self, id: &str) -> Result<Status> {
+        let mut tx = self.db().begin().await?;
+        let job = JobRow::lock(&mut tx, id).await?;
+        if !job.awaits_admission(&mut tx).await? {
+            return Ok(Status::Done);
+        }
+        let Some(Datasets { training, validation }) =
+            Datasets::load(&mut tx, &job.project_id, &job.spec).await?
+        else {
+            return Ok(Status::NotYet);
+        };
+        // What follows reads whole datasets, which is too long to hold a lock for.
+        tx.commit().await?;
+
+        let mut notes = Vec::new();
+        for (name, dataset) in [("training", Some(&training)), ("validation", validation.as_ref())] {
+            if let Some(invalid) = dataset.and_then(|dataset| dataset.skipped.as_ref()) {
+                notes.push((Level::Warn, format!("Skipping part of the {name} file: {invalid}")));
+            }
+        }
+        let (mut training_records, mut validation_records) = (training.records, None);
+        if let Some(validation) = validation {
+            let (shared, all) =
+                (self.overlap(&training_records, &validation.records).await?, validation.valid_records);
+            if shared > 0 {
+                let warning =
+                    "validation records are also in the training file, so validation will flatter the model.";
+                notes.push((Level::Warn, format!("{shared} of {all} {warning}")));
+            }
+            validation_records = Some(validation.records);
+        } else if job.spec.hold_out
+            && let Some((split, kept, held)) = self.hold_out(&job, &training_records).await?
+        {
+            let message = format!(
+                "Held out {} records for validation, leaving {} to train on. Set `hold_out` to false to train on all.",
+                split.validation, split.training
+            );
+            notes.push((Level::Info, message));
+            (training_records, validation_records) = (kept, Some(held));
+        }
+
+        let mut tx = self.db().begin().await?;
+        let mut job = JobRow::lock(&mut tx, id).await?;
+        if job.awaits_admission(&mut tx).await? {
+            let spec = &mut job.spec;
+            spec.hyperparameters.get_or_insert_with(|| spec.choices.resolve(training.valid_records));
+            sqlx::query("UPDATE jobs SET spec = $2 WHERE id = $1")
+                .bind(id)
+                .bind(Json(&spec))
+                .execute(&mut *tx)
+                .await?;
+            job.set_input(&mut tx, TRAINING, &job.spec.training_file, Some(&training_records)).await?;
+            if let Some(records) = &validation_records {
+                let file_id = job.spec.validation_file.as_ref().unwrap_or(&job.spec.training_file);
+                job.set_input(&mut tx, VALIDATION, file_id, Some(records)).await?;
+            }
+            for (level, message) in notes {
+                job.note(&mut tx, level, &message).await?;
+            }
+            job.queue_preparation(&mut tx).await?;
+        }
+        tx.commit().await?;
+        Ok(Status::Done)
+    }
+
+    pub(crate) async fn reject_job(&self, id: &str, why: Refusal) -> Result<()> {
+        let mut tx = self.db().begin().await?;
+        let job = JobRow::lock(&mut tx, id).await?;
+        if job.awaits_admission(&mut tx).await? {
+            job.fail(&mut tx, JobError { code: why.code.into(), message: why.message, param: why.param })
+                .await?;
+        }
+        Ok(tx.commit().await?)
+    }
+
+    async fn hold_out(&self, job: &JobRow, records: &Blob) -> Result<Option<(Split, Blob, Blob)>> {
+        let (all, kept, held) = (self.spool_blob(records).await?, self.scratch()?, self.scratch()?);
+        let seed = job.spec.seed.into();
+        let splitting = move || -> std::io::Result<Option<(Split, Scratch, Scratch)>> {
+            let mut writers = [&kept.0, &held.0].map(|file| BufWriter::with_capacity(BUFFER_BYTES, file));
+            let [training, validation] = &mut writers;
+            let split = tunery_datasets::hold_out(&all.path(), seed, training, validation)?;
+            writers.into_iter().try_for_each(|mut writer| writer.flush())?;
+            Ok(split.map(|split| (split, kept, held)))
+        };
+        let Some((split, kept, held)) = tokio::task::spawn_blocking(splitting).await?? else {
+            return Ok(None);
+        };
+        let kept = self.store_blob(&job.project_id, kept.into_stream()?).await?;
+        Ok(Some((split, kept, self.store_blob(&job.project_id, held.into_stream()?).await?)))
+    }
+}
+
+impl JobRow {
+    async fn awaits_admission(&self, tx: &mut Transaction) -> Result<bool> {
+        let attempt = sqlx::query("SELECT FROM attempts WHERE job_id = $1").bind(&self.id);
+        Ok(self.status == JobStatus::ValidatingFiles && attempt.fetch_optional(&mut **tx).await?.is_none())
+    }
+
+    pub(super) async fn set_input(
+        &self,
+        tx: &mut Transaction,
+        name: &str,
+        file_id: &str,
+        records: Option<&Blob>,
+    ) -> Result<()> {
+        sqlx::query(
+            "INSERT INTO job_inputs (job_id, name, file_id, blob_id) VALUES ($1, $2, $3, $4)
+             ON CONFLICT (job_id, name) DO UPDATE SET blob_id = $4",
+        )
+        .bind(&self.id)
+        .bind(name)
+        .bind(file_id)
+        .bind(records.map(|blob| blob.id))
+        .execute(&mut **tx)
+        .await?;
+        Ok(())
+    }
+}

@@ -1,0 +1,98 @@
+//! Jobs. Every change to one goes through [`JobRow`], which holds its row lock.
+
+mod admission;
+pub mod checkpoints;
+pub mod create;
+pub mod events;
+pub mod hyperparameters;
+mod lifecycle;
+pub mod request;
+pub mod results;
+pub mod view;
+
+use serde::{Deserialize, Serialize};
+use sqlx::{FromRow, PgExecutor};
+use tunery_protocol::fine_tune::{BaseModel, Hyperparameters, MethodType, Resources};
+use utoipa::ToSchema;
+
+use self::hyperparameters::Choices;
+use crate::{Error, Result, Transaction, access::Caller};
+
+const TRAINING: &str = "training_file";
+const VALIDATION: &str = "validation_file";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ToSchema, sqlx::Type)]
+#[serde(rename_all = "snake_case")]
+#[sqlx(type_name = "text", rename_all = "snake_case")]
+pub enum JobStatus {
+    ValidatingFiles,
+    Queued,
+    Running,
+    Succeeded,
+    Failed,
+    Cancelled,
+}
+
+impl JobStatus {
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::Succeeded | Self::Failed | Self::Cancelled)
+    }
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+pub struct JobError {
+    pub code: String,
+    pub message: String,
+    pub param: Option<String>,
+}
+
+/// The stored form of a fine-tune. Fields may be added only with a default.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct FineTune {
+    pub base_model: BaseModel,
+    training_file: String,
+    validation_file: Option<String>,
+    seed: u32,
+    suffix: Option<String>,
+    dry_run: bool,
+    skip_invalid_records: bool,
+    hold_out: bool,
+    method: MethodType,
+    choices: Choices,
+    /// Defaults depend on the number of records, so this is absent while the file is being read.
+    hyperparameters: Option<Hyperparameters>,
+}
+
+#[derive(FromRow)]
+pub(crate) struct JobRow {
+    pub id: String,
+    pub project_id: String,
+    pub cluster_id: String,
+    pub status: JobStatus,
+    #[sqlx(json)]
+    pub spec: FineTune,
+    #[sqlx(json)]
+    resources: Resources,
+    highest_step: i64,
+    setbacks: i32,
+}
+
+impl JobRow {
+    /// Lock order everywhere: the job, then its attempt.
+    pub async fn lock(tx: &mut Transaction, id: &str) -> Result<Self> {
+        Ok(sqlx::query_as("SELECT * FROM jobs WHERE id = $1 FOR NO KEY UPDATE")
+            .bind(id)
+            .fetch_one(&mut **tx)
+            .await?)
+    }
+}
+
+pub(crate) async fn require_visible(db: impl PgExecutor<'_>, caller: &Caller, id: &str) -> Result<()> {
+    let found =
+        sqlx::query("SELECT FROM jobs WHERE project_id = $1 AND id = $2").bind(&caller.project_id).bind(id);
+    found.fetch_optional(db).await?.map(drop).ok_or_else(|| no_such_job(id))
+}
+
+fn no_such_job(id: &str) -> Error {
+    Error::not_found("job_not_found", format!("No job {id} in this project. GET /v1/jobs lists them."))
+}

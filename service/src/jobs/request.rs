@@ -1,0 +1,156 @@
+//! A request for a fine-tune, as users write it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+use tunery_protocol::fine_tune::{MethodType, Resources, SlurmWord};
+use utoipa::ToSchema;
+
+use super::hyperparameters::Choices;
+use crate::{Error, Result, text};
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewFineTune {
+    /// A Hugging Face model id.
+    pub model: String,
+    pub training_file: String,
+    pub validation_file: Option<String>,
+    pub seed: Option<u32>,
+    /// Becomes part of the tuned model's name.
+    pub suffix: Option<String>,
+    pub experiment: Option<String>,
+    pub metadata: Option<BTreeMap<String, String>>,
+    pub method: Option<Method>,
+    /// The older place for `method.supervised.hyperparameters`.
+    pub hyperparameters: Option<Choices>,
+    pub compute: Option<Compute>,
+    /// End after preparation, with the job's `preflight` filled in.
+    pub dry_run: Option<bool>,
+    /// Train on the valid records of a file that also has invalid ones.
+    pub skip_invalid_records: Option<bool>,
+    /// Without a validation file, set part of the training file aside. On unless `false`.
+    pub hold_out: Option<bool>,
+    /// Accepted only when empty.
+    #[schema(value_type = Option<Vec<Object>>)]
+    pub integrations: Option<Vec<serde_json::Value>>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Method {
+    pub r#type: MethodType,
+    pub supervised: Option<MethodSettings>,
+}
+
+#[derive(Debug, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct MethodSettings {
+    pub hyperparameters: Option<Choices>,
+}
+
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Compute {
+    pub cluster: Option<String>,
+    pub priority: Option<Priority>,
+    pub nodes: Option<u32>,
+    /// 0 trains on CPU.
+    pub gpus_per_node: Option<u32>,
+    pub partition: Option<SlurmWord>,
+    pub gpu_type: Option<SlurmWord>,
+    pub cpus_per_node: Option<u32>,
+    pub memory_gb: Option<u32>,
+    /// For each attempt.
+    pub time_limit_minutes: Option<u32>,
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize, ToSchema, sqlx::Type)]
+#[serde(rename_all = "snake_case")]
+#[repr(i16)]
+pub enum Priority {
+    Low = 0,
+    #[default]
+    Normal = 1,
+    High = 2,
+    Urgent = 3,
+}
+
+impl NewFineTune {
+    /// Everything that can be judged without looking anything up.
+    pub(super) fn check(&self) -> Result<()> {
+        if let Some(seed) = self.seed {
+            within("seed", seed, 0..=i32::MAX as u32)?;
+        }
+        if let Some(suffix) = &self.suffix {
+            text::check_length("suffix", suffix, 64)?;
+        }
+        if let Some(experiment) = &self.experiment {
+            text::check_length("experiment", experiment, 128)?;
+        }
+        let mut pairs = self.metadata.iter().flatten();
+        if pairs.clone().count() > 16
+            || pairs.any(|(key, value)| key.chars().count() > 64 || value.chars().count() > 512)
+        {
+            return Err(Error::invalid_value(
+                "metadata",
+                "use up to 16 keys of 64 characters, with values of 512",
+            ));
+        }
+        if self.integrations.as_ref().is_some_and(|all| !all.is_empty()) {
+            return Err(Error::invalid_value("integrations", "this service has none; leave the field out"));
+        }
+        self.choices().map(drop)
+    }
+
+    pub(super) fn method_type(&self) -> MethodType {
+        self.method.as_ref().map(|method| method.r#type).unwrap_or_default()
+    }
+
+    pub(super) fn choices(&self) -> Result<Choices> {
+        let current =
+            self.method.as_ref().and_then(|method| method.supervised.as_ref()?.hyperparameters.as_ref());
+        let (param, choices) = match (current, &self.hyperparameters) {
+            (Some(_), Some(_)) => {
+                return Err(Error::invalid_value(
+                    "hyperparameters",
+                    "they are also given under `method`; keep those",
+                ));
+            }
+            (Some(choices), None) => ("method.supervised.hyperparameters", choices),
+            (None, Some(choices)) => ("hyperparameters", choices),
+            (None, None) => return Ok(Choices::default()),
+        };
+        choices.check(param).map(|()| choices.clone())
+    }
+}
+
+impl Compute {
+    pub(super) fn resources(&self) -> Result<Resources> {
+        for (field, value, range) in [
+            ("nodes", self.nodes, 1..=4096),
+            ("gpus_per_node", self.gpus_per_node, 0..=64),
+            ("cpus_per_node", self.cpus_per_node, 1..=4096),
+            ("memory_gb", self.memory_gb, 1..=65_536),
+            ("time_limit_minutes", self.time_limit_minutes, 1..=525_600),
+        ] {
+            value.map_or(Ok(()), |value| within(&format!("compute.{field}"), value, range))?;
+        }
+        Ok(Resources {
+            nodes: self.nodes.unwrap_or(1),
+            gpus_per_node: self.gpus_per_node,
+            partition: self.partition.clone(),
+            gpu_type: self.gpu_type.clone(),
+            cpus_per_node: self.cpus_per_node,
+            memory_gb: self.memory_gb,
+            time_limit_minutes: self.time_limit_minutes,
+        })
+    }
+}
+
+pub(super) fn within(param: &str, value: u32, range: std::ops::RangeInclusive<u32>) -> Result<()> {
+    if range.contains(&value) {
+        return Ok(());
+    }
+    Err(Error::invalid_value(param, format!("use {} to {}, not {value}", range.start(), range.end())))
+}

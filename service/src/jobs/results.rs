@@ -1,0 +1,151 @@
+//! What a job leaves behind: artifacts, a CSV of its metrics, and the tuned model.
+
+use bytes::Bytes;
+use futures::{StreamExt, TryStreamExt};
+use serde::Serialize;
+use sqlx::{FromRow, types::Json};
+use tunery_protocol::{content::Artifact, run_folder::Metrics};
+use utoipa::ToSchema;
+
+use super::{JobError, JobRow, JobStatus};
+use crate::{
+    Error, Result, Service, Transaction,
+    access::Caller,
+    blobs::{Blob, Download, StoredFiles},
+    files::{self, FileInfo, Purpose, Source},
+    models::{self, MODEL_FOLDER},
+    wire::{Page, PageQuery, object_tag},
+};
+
+/// OpenAI's columns, then ours, each with the metric that fills it.
+const COLUMNS: [(&str, &str); 8] = [
+    ("train_loss", "train_loss"),
+    ("train_accuracy", "train_mean_token_accuracy"),
+    ("valid_loss", "full_valid_loss"),
+    ("valid_mean_token_accuracy", "full_valid_mean_token_accuracy"),
+    ("epoch", "epoch"),
+    ("learning_rate", "learning_rate"),
+    ("grad_norm", "grad_norm"),
+    ("tokens_per_second", "tokens_per_second"),
+];
+
+object_tag!(ArtifactTag = "job.artifact");
+
+#[derive(Debug, FromRow, Serialize, ToSchema)]
+pub struct JobArtifact {
+    /// The path again, as the paging cursor.
+    pub id: String,
+    #[sqlx(skip)]
+    #[schema(inline)]
+    pub object: ArtifactTag,
+    #[serde(flatten)]
+    #[sqlx(flatten)]
+    pub artifact: Artifact,
+}
+
+impl JobRow {
+    pub async fn add_artifacts(&self, tx: &mut Transaction, files: &StoredFiles) -> Result<()> {
+        sqlx::query(
+            "INSERT INTO artifacts SELECT $1, * FROM unnest($2::text[], $3::bigint[]) ON CONFLICT DO NOTHING",
+        )
+        .bind(&self.id)
+        .bind(&files.paths)
+        .bind(&files.blob_ids)
+        .execute(&mut **tx)
+        .await?;
+        Ok(())
+    }
+
+    pub(super) async fn succeed(
+        &self,
+        tx: &mut Transaction,
+        artifacts: &StoredFiles,
+        results: &Blob,
+    ) -> Result<()> {
+        let weights = artifacts.below(MODEL_FOLDER);
+        if weights.paths.is_empty() {
+            let message =
+                "Training ended without leaving a model. See the logs among the job's artifacts.".into();
+            return self.fail(tx, JobError { code: "training_failed".into(), message, param: None }).await;
+        }
+        let name = self.model_name(tx).await?;
+        models::publish(tx, &name, self, None, &weights).await?;
+        let filename = "step_metrics.csv".to_owned();
+        let info = FileInfo { filename, purpose: Purpose::FineTuneResults, expires_after_seconds: None };
+        let file_id = files::insert(tx, &self.project_id, &info, Source::Stored(results), None).await?;
+        sqlx::query("UPDATE jobs SET fine_tuned_model = $2, result_file_id = $3 WHERE id = $1")
+            .bind(&self.id)
+            .bind(&name)
+            .bind(file_id)
+            .execute(&mut **tx)
+            .await?;
+        self.finish(tx, JobStatus::Succeeded, &format!("The job succeeded, and its model is {name}")).await
+    }
+
+    /// `ft:<base>:<project>:<suffix>:<the random end of the job's id>`.
+    pub(super) async fn model_name(&self, tx: &mut Transaction) -> Result<String> {
+        let project: String = sqlx::query_scalar("SELECT name FROM projects WHERE id = $1")
+            .bind(&self.project_id)
+            .fetch_one(&mut **tx)
+            .await?;
+        let suffix = self.spec.suffix.as_deref().unwrap_or_default();
+        let suffix = suffix.replace(|c: char| !c.is_alphanumeric() && !"._-".contains(c), "-");
+        Ok(format!("ft:{}:{project}:{suffix}:{}", self.spec.base_model.name, &self.id[self.id.len() - 10..]))
+    }
+}
+
+impl Service {
+    /// Where a step was repeated after an interruption, its row holds the values that survived.
+    pub(crate) async fn store_metrics_csv(&self, project_id: &str, job_id: &str) -> Result<Blob> {
+        let header = format!("step,{}\n", COLUMNS.map(|(column, _)| column).join(","));
+        let rows = sqlx::query_as::<_, (i64, Json<Metrics>)>(
+            "SELECT DISTINCT ON (step) step, metrics FROM job_events WHERE job_id = $1 AND step IS NOT NULL
+             ORDER BY step, number DESC",
+        )
+        .bind(job_id)
+        .fetch(self.db())
+        .map_ok(|(step, values)| {
+            let cell = |key| values.get(key).filter(|value| value.is_number()).map(ToString::to_string);
+            format!("{step},{}\n", COLUMNS.map(|(_, key)| cell(key).unwrap_or_default()).join(","))
+        });
+        let lines = futures::stream::iter([Ok(header)]).chain(rows);
+        self.store_blob(project_id, lines.map_ok(Bytes::from).map_err(Error::from)).await
+    }
+
+    pub async fn list_artifacts(
+        &self,
+        caller: &Caller,
+        job_id: &str,
+        query: &PageQuery,
+    ) -> Result<Page<JobArtifact>> {
+        super::require_visible(self.db(), caller, job_id).await?;
+        let rows = query.rows(1000)?;
+        let artifacts = sqlx::query_as(
+            "SELECT path AS id, path, bytes, sha256 FROM artifacts JOIN blobs ON blobs.id = blob_id
+             WHERE job_id = $1 AND ($2::text IS NULL OR path > $2) ORDER BY path LIMIT $3",
+        )
+        .bind(job_id)
+        .bind(&query.after)
+        .bind(rows)
+        .fetch_all(self.db())
+        .await?;
+        Ok(Page::new(artifacts, rows, |artifact: &JobArtifact| artifact.id.clone()))
+    }
+
+    pub async fn open_artifact(&self, caller: &Caller, job_id: &str, path: &str) -> Result<Download> {
+        super::require_visible(self.db(), caller, job_id).await?;
+        let blob = sqlx::query_as(
+            "SELECT blobs.* FROM artifacts JOIN blobs ON blobs.id = blob_id WHERE job_id = $1 AND path = $2",
+        )
+        .bind(job_id)
+        .bind(path)
+        .fetch_optional(self.db())
+        .await?
+        .ok_or_else(|| {
+            let message =
+                format!("The job has no artifact {path}. GET /v1/jobs/{job_id}/artifacts lists them.");
+            Error::not_found("artifact_not_found", message)
+        })?;
+        self.open_blob(&blob).await
+    }
+}

@@ -1,0 +1,206 @@
+//! A job as callers see it: OpenAI's fine-tuning job, and more.
+
+use std::collections::BTreeMap;
+
+use serde::Serialize;
+use sqlx::{FromRow, types::Json};
+use tunery_protocol::fine_tune::{Hyperparameters, MethodType, Resources};
+use utoipa::ToSchema;
+
+use super::{FineTune, JobError, JobStatus, hyperparameters::Choices, request::Priority};
+use crate::{
+    Result, Service,
+    access::Caller,
+    clusters,
+    wire::{Page, PageQuery, Timestamp, object_tag},
+};
+
+object_tag!(JobTag = "fine_tuning.job");
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct Job {
+    pub id: String,
+    #[schema(inline)]
+    pub object: JobTag,
+    pub kind: String,
+    /// The project's id.
+    pub organization_id: String,
+    pub status: JobStatus,
+    /// What the job is doing or waiting for.
+    pub status_detail: String,
+    pub model: String,
+    /// The commit of the base model that the job is pinned to.
+    pub model_revision: String,
+    pub training_file: String,
+    pub validation_file: Option<String>,
+    pub seed: u32,
+    pub suffix: Option<String>,
+    pub experiment: Option<String>,
+    pub metadata: Option<BTreeMap<String, String>>,
+    pub dry_run: bool,
+    pub skip_invalid_records: bool,
+    pub hold_out: bool,
+    pub method: JobMethod,
+    pub hyperparameters: JobHyperparameters,
+    pub compute: JobCompute,
+    /// What preparation found: token counts, and the records that were cut or dropped.
+    #[schema(value_type = Option<Object>)]
+    pub preflight: Option<serde_json::Value>,
+    pub fine_tuned_model: Option<String>,
+    pub result_files: Vec<String>,
+    pub trained_tokens: Option<i64>,
+    pub error: Option<JobError>,
+    pub created_at: Timestamp,
+    pub finished_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct JobMethod {
+    pub r#type: MethodType,
+    #[schema(inline)]
+    pub supervised: JobMethodSettings,
+}
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct JobMethodSettings {
+    pub hyperparameters: JobHyperparameters,
+}
+
+/// Resolved, or as they were asked for while the training file is still being read.
+#[derive(Clone, Debug, Serialize, ToSchema)]
+#[serde(untagged)]
+pub enum JobHyperparameters {
+    Resolved(Hyperparameters),
+    #[schema(value_type = Object)]
+    Asked(Choices),
+}
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct JobCompute {
+    pub cluster: String,
+    pub priority: Priority,
+    #[serde(flatten)]
+    pub resources: Resources,
+}
+
+#[derive(Debug, Default)]
+pub struct JobFilter {
+    pub experiment: Option<String>,
+    /// Pairs that a job's metadata must hold.
+    pub metadata: BTreeMap<String, String>,
+    pub without_metadata: bool,
+}
+
+#[derive(FromRow)]
+struct Row {
+    id: String,
+    kind: String,
+    project_id: String,
+    status: JobStatus,
+    status_detail: String,
+    attempt_detail: Option<String>,
+    cluster: String,
+    worker_seen_at: Option<Timestamp>,
+    priority: Priority,
+    experiment: Option<String>,
+    metadata: Option<Json<BTreeMap<String, String>>>,
+    spec: Json<FineTune>,
+    resources: Json<Resources>,
+    preflight: Option<serde_json::Value>,
+    error: Option<Json<JobError>>,
+    fine_tuned_model: Option<String>,
+    result_file_id: Option<String>,
+    trained_tokens: Option<i64>,
+    created_at: Timestamp,
+    finished_at: Option<Timestamp>,
+}
+
+macro_rules! select_jobs {
+    ($rest:literal) => {
+        concat!(
+            "SELECT j.*, a.detail AS attempt_detail, c.name AS cluster, c.last_seen_at AS worker_seen_at
+             FROM jobs j JOIN clusters c ON c.id = j.cluster_id
+             LEFT JOIN attempts a ON a.job_id = j.id AND a.state <> 'ended'
+             WHERE j.project_id = $1 ",
+            $rest
+        )
+    };
+}
+
+impl From<Row> for Job {
+    fn from(row: Row) -> Self {
+        let spec = row.spec.0;
+        let status_detail = match row.attempt_detail.filter(|_| !row.status.is_final()) {
+            Some(_) if !clusters::is_attended(row.worker_seen_at) => {
+                clusters::waiting_for_worker(&row.cluster)
+            }
+            Some(detail) => detail,
+            None => row.status_detail,
+        };
+        let hyperparameters = spec
+            .hyperparameters
+            .map_or(JobHyperparameters::Asked(spec.choices), JobHyperparameters::Resolved);
+        Self {
+            id: row.id,
+            object: JobTag::Tag,
+            kind: row.kind,
+            organization_id: row.project_id,
+            status: row.status,
+            status_detail,
+            model: spec.base_model.name.to_string(),
+            model_revision: spec.base_model.revision.to_string(),
+            training_file: spec.training_file,
+            validation_file: spec.validation_file,
+            seed: spec.seed,
+            suffix: spec.suffix,
+            experiment: row.experiment,
+            metadata: row.metadata.map(|json| json.0),
+            dry_run: spec.dry_run,
+            skip_invalid_records: spec.skip_invalid_records,
+            hold_out: spec.hold_out,
+            method: JobMethod {
+                r#type: spec.method,
+                supervised: JobMethodSettings { hyperparameters: hyperparameters.clone() },
+            },
+            hyperparameters,
+            compute: JobCompute { cluster: row.cluster, priority: row.priority, resources: row.resources.0 },
+            preflight: row.preflight,
+            fine_tuned_model: row.fine_tuned_model,
+            result_files: row.result_file_id.into_iter().collect(),
+            trained_tokens: row.trained_tokens,
+            error: row.error.map(|json| json.0),
+            created_at: row.created_at,
+            finished_at: row.finished_at,
+        }
+    }
+}
+
+impl Service {
+    pub async fn get_job(&self, caller: &Caller, id: &str) -> Result<Job> {
+        let query = sqlx::query_as::<_, Row>(select_jobs!("AND j.id = $2")).bind(&caller.project_id).bind(id);
+        query.fetch_optional(self.db()).await?.map(Job::from).ok_or_else(|| super::no_such_job(id))
+    }
+
+    pub async fn list_jobs(
+        &self,
+        caller: &Caller,
+        filter: &JobFilter,
+        query: &PageQuery,
+    ) -> Result<Page<Job>> {
+        let rows = query.rows(20)?;
+        let jobs: Vec<Row> = sqlx::query_as(select_jobs!(
+            "AND ($2::text IS NULL OR j.id < $2) AND ($3::text IS NULL OR experiment = $3)
+             AND coalesce(metadata, '{}') @> $4 AND (NOT $5 OR coalesce(metadata, '{}') = '{}')
+             ORDER BY j.id DESC LIMIT $6"
+        ))
+        .bind(&caller.project_id)
+        .bind(&query.after)
+        .bind(&filter.experiment)
+        .bind(Json(&filter.metadata))
+        .bind(filter.without_metadata)
+        .bind(rows)
+        .fetch_all(self.db())
+        .await?;
+        Ok(Page::new(jobs.into_iter().map(Job::from).collect(), rows, |job: &Job| job.id.clone()))
+    }
+}

@@ -1,0 +1,32 @@
+//! What an operator can set. `docs/configuration.md` gives the variable for each.
+
+use std::{path::PathBuf, time::Duration};
+
+use ipnet::IpNet;
+use tunery_protocol::secret::Secret;
+use url::Url;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub storage: StorageSettings,
+    pub scratch_dir: PathBuf,
+    pub hub_url: Url,
+    pub secret_key: Option<Secret>,
+    pub outbound_allow: Vec<IpNet>,
+    pub import_prefixes: Vec<Url>,
+    pub max_file_bytes: u64,
+    pub dataset_limits: tunery_datasets::Limits,
+    /// How long an upload may lie untouched before its parts are removed.
+    pub upload_idle: Duration,
+    /// How long a blob that nothing refers to is kept.
+    pub blob_grace: Duration,
+    pub replica_idle_seconds: u32,
+    pub cold_start_wait: Duration,
+}
+
+#[derive(Clone, Debug)]
+pub struct StorageSettings {
+    pub url: Url,
+    /// Whether a bucket client without keys may ask the cloud's instance metadata service for some.
+    pub instance_credentials: bool,
+}

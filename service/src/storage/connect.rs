@@ -1,0 +1,58 @@
+//! From a URL and the cloud's usual environment variables to a client.
+
+use std::{env, sync::Arc, time::Duration};
+
+use anyhow::{Context, bail, ensure};
+use object_store::{
+    ClientOptions, ObjectStore, RetryConfig, aws::AmazonS3Builder, azure::MicrosoftAzureBuilder,
+    gcp::GoogleCloudStorageBuilder, local::LocalFileSystem, path::Path,
+};
+use url::Url;
+
+use super::Storage;
+
+pub fn connect(url: &Url, instance_credentials: bool) -> anyhow::Result<Storage> {
+    // Without keys, each of these clients would quietly ask the instance metadata service.
+    let require_keys = |alternatives: &[&str]| {
+        ensure!(
+            instance_credentials || alternatives.iter().any(|name| env::var_os(name).is_some()),
+            "no keys for {url}: set {}, or TUNERY_STORAGE_INSTANCE_CREDENTIALS=true to use this machine's role",
+            alternatives.join(" or "),
+        );
+        Ok(())
+    };
+    // The default limit on a whole request would cut off large transfers.
+    let client = ClientOptions::new().with_timeout_disabled().with_read_timeout(Duration::from_secs(60));
+    let retry =
+        RetryConfig { max_retries: 5, retry_timeout: Duration::from_secs(30), ..RetryConfig::default() };
+    let mut s3 = None;
+    let store: Arc<dyn ObjectStore> = match url.scheme() {
+        "file" => {
+            let folder = url.to_file_path().ok().with_context(|| format!("{url} is not an absolute path"))?;
+            std::fs::create_dir_all(&folder)
+                .with_context(|| format!("cannot create {}", folder.display()))?;
+            let store = LocalFileSystem::new_with_prefix(folder)?.with_fsync(true);
+            return Ok(Storage { store: Arc::new(store), s3, prefix: Path::default() });
+        }
+        "s3" => {
+            require_keys(&["AWS_ACCESS_KEY_ID"])?;
+            let plain_http = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"]
+                .iter()
+                .any(|name| env::var(name).is_ok_and(|endpoint| endpoint.starts_with("http://")));
+            let builder = AmazonS3Builder::from_env().with_client_options(client.with_allow_http(plain_http));
+            Arc::new(s3.insert(builder.with_url(url.as_str()).with_retry(retry).build()?).clone())
+        }
+        "az" => {
+            require_keys(&["AZURE_STORAGE_ACCOUNT_KEY", "AZURE_STORAGE_SAS_TOKEN", "AZURE_CLIENT_SECRET"])?;
+            let builder = MicrosoftAzureBuilder::from_env().with_client_options(client);
+            Arc::new(builder.with_url(url.as_str()).with_retry(retry).build()?)
+        }
+        "gs" => {
+            require_keys(&["GOOGLE_SERVICE_ACCOUNT", "GOOGLE_APPLICATION_CREDENTIALS"])?;
+            let builder = GoogleCloudStorageBuilder::from_env().with_client_options(client);
+            Arc::new(builder.with_url(url.as_str()).with_retry(retry).build()?)
+        }
+        other => bail!("unknown kind of storage {other}://; use file://, s3://, az:// or gs://"),
+    };
+    Ok(Storage { store, s3, prefix: Path::from_url_path(url.path())? })
+}

@@ -1,0 +1,123 @@
+//! Object storage: a local folder, S3, Azure or GCS.
+
+mod connect;
+mod direct;
+
+use std::{ops::Range, sync::Arc};
+
+use anyhow::Context;
+use bytes::{Bytes, BytesMut};
+use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
+use object_store::{GetOptions, ObjectStore, ObjectStoreExt, WriteMultipart, aws::AmazonS3, path::Path};
+use tunery_protocol::content::{Content, Hasher};
+
+pub use connect::connect;
+
+use crate::{Error, Result, StorageSettings};
+
+/// S3 allows 10,000 parts, so this bounds an object at 167 GB.
+const PART_BYTES: usize = 16 << 20;
+const PARTS_IN_FLIGHT: usize = 2;
+
+pub type ByteStream = BoxStream<'static, Result<Bytes>>;
+
+pub struct Storage {
+    store: Arc<dyn ObjectStore>,
+    s3: Option<AmazonS3>,
+    prefix: Path,
+}
+
+impl Storage {
+    /// Opens the store and proves that it takes writes, creating an S3 bucket that is missing.
+    pub async fn open(settings: &StorageSettings, http: &reqwest::Client) -> anyhow::Result<Self> {
+        let storage = connect(&settings.url, settings.instance_credentials)?;
+        let probe = async || storage.store.put(&storage.path("write-check"), "".into()).await;
+        let mut written = probe().await;
+        if let (Err(object_store::Error::NotFound { .. }), Some(s3)) = (&written, &storage.s3) {
+            direct::create_bucket(s3, http).await?;
+            written = probe().await;
+        }
+        written
+            .with_context(|| format!("cannot write to {}; check the address and the keys", settings.url))?;
+        Ok(storage)
+    }
+
+    fn path(&self, key: &str) -> Path {
+        self.prefix.parts().chain(Path::from(key).parts()).collect()
+    }
+
+    /// Stores a stream of any length in constant memory. If the stream fails, nothing is left behind.
+    pub async fn write(&self, key: &str, source: impl Stream<Item = Result<Bytes>>) -> Result<Content> {
+        let mut hasher = Hasher::default();
+        {
+            let mut source = std::pin::pin!(source.inspect_ok(|chunk| hasher.update(chunk)).fuse());
+            let mut head = BytesMut::new();
+            while head.len() < PART_BYTES
+                && let Some(chunk) = source.try_next().await?
+            {
+                head.extend_from_slice(&chunk);
+            }
+            if head.len() < PART_BYTES {
+                self.store.put(&self.path(key), head.freeze().into()).await?;
+            } else {
+                let upload = self.store.put_multipart(&self.path(key)).await?;
+                let mut upload = AbortOnDrop(Some(WriteMultipart::new_with_chunk_size(upload, PART_BYTES)));
+                let parts = upload.0.as_mut().expect("just set");
+                parts.put(head.freeze());
+                while let Some(chunk) = source.try_next().await? {
+                    parts.wait_for_capacity(PARTS_IN_FLIGHT).await?;
+                    parts.write(&chunk);
+                }
+                upload.0.take().expect("just set").finish().await?;
+            }
+        }
+        Ok(hasher.finish())
+    }
+
+    pub async fn read(&self, key: &str, range: Option<Range<u64>>) -> Result<ByteStream> {
+        self.read_path(&self.path(key), range).await
+    }
+
+    pub async fn read_path(&self, path: &Path, range: Option<Range<u64>>) -> Result<ByteStream> {
+        let object = self.store.get_opts(path, GetOptions::new().with_range(range)).await?;
+        Ok(object.into_stream().map_err(Error::from).boxed())
+    }
+
+    /// The object at the store's prefix, or else all those below it: each with its name and size.
+    pub async fn list(&self, at_most: usize) -> object_store::Result<Vec<(Path, String, u64)>> {
+        let objects = match self.store.head(&self.prefix).await {
+            Ok(object) if self.prefix.filename().is_some() => vec![object],
+            _ => self.store.list(Some(&self.prefix)).take(at_most).try_collect().await?,
+        };
+        let name = |path: &Path| match path.as_ref().strip_prefix(self.prefix.as_ref()) {
+            Some(below) if !below.is_empty() => below.trim_start_matches('/').to_owned(),
+            _ => path.filename().unwrap_or_default().to_owned(),
+        };
+        Ok(objects
+            .into_iter()
+            .map(|object| (object.location.clone(), name(&object.location), object.size))
+            .collect())
+    }
+
+    pub async fn delete(&self, key: &str) -> Result<()> {
+        ignore_missing(self.store.delete(&self.path(key)).await)
+    }
+}
+
+fn ignore_missing(result: object_store::Result<()>) -> Result<()> {
+    match result {
+        Err(object_store::Error::NotFound { .. }) => Ok(()),
+        other => Ok(other?),
+    }
+}
+
+/// A client that hangs up drops the future that was storing its upload.
+struct AbortOnDrop(Option<WriteMultipart>);
+
+impl Drop for AbortOnDrop {
+    fn drop(&mut self) {
+        if let Some(upload) = self.0.take() {
+            tokio::spawn(upload.abort());
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! Checks on callers' text, and repairs to text that we must store whatever it holds.
+
+use serde_json::Value;
+use tunery_protocol::fine_tune::{PLAIN_NAME_RULE, is_plain_name};
+
+use crate::{Error, Result};
+
+pub fn check_name(param: &str, name: &str) -> Result<()> {
+    if is_plain_name(name) { Ok(()) } else { Err(Error::invalid_value(param, PLAIN_NAME_RULE)) }
+}
+
+pub fn check_length(param: &str, text: &str, max: usize) -> Result<()> {
+    match text.chars().count() {
+        length if (1..=max).contains(&length) => Ok(()),
+        length => Err(Error::invalid_value(param, format!("use 1 to {max} characters, not {length}"))),
+    }
+}
+
+/// PostgreSQL cannot store NUL, and a traceback or a column name may hold one.
+pub fn storable(text: &str) -> String {
+    text.replace('\0', "\u{fffd}")
+}
+
+pub fn storable_json(value: Value) -> Value {
+    match value {
+        Value::String(text) => storable(&text).into(),
+        Value::Array(items) => items.into_iter().map(storable_json).collect(),
+        Value::Object(fields) => fields.into_iter().map(|(k, v)| (storable(&k), storable_json(v))).collect(),
+        other => other,
+    }
+}

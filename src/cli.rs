@@ -1,0 +1,224 @@
+//! Commands, flags and their environment variables.
+
+use std::{net::SocketAddr, path::PathBuf, time::Duration};
+
+use anyhow::Context;
+use clap::{Args, Parser, Subcommand};
+use ipnet::IpNet;
+use tunery_protocol::secret::Secret;
+use tunery_service::{Database, Settings, StorageSettings, datasets::Limits};
+use url::Url;
+
+use crate::{admin, folders, logging::LogFormat, postgres};
+
+#[derive(Parser)]
+#[command(version, about)]
+pub struct Cli {
+    /// How log lines are written to standard error. RUST_LOG chooses which.
+    #[arg(long, global = true, env = "TUNERY_LOG_FORMAT", default_value = "text")]
+    pub log_format: LogFormat,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Run everything in one process: database, API and worker.
+    Up(Box<UpOptions>),
+    /// Run the API, against an external database and object store.
+    Serve(Box<ServeOptions>),
+    /// Run the worker of one cluster.
+    Worker(Box<WorkerOptions>),
+    /// Bring the database's schema up to date.
+    Migrate(DatabaseOptions),
+    /// Manage projects, keys and clusters.
+    Admin(admin::Options),
+    /// Build the Python runtime now rather than for the first job, and print where uv is.
+    Install(CacheOptions),
+    /// Print the OpenAPI document.
+    Openapi,
+}
+
+#[derive(Args)]
+pub struct UpOptions {
+    /// Also run the cluster `slurm`, through the `sbatch` on PATH, and make it the default.
+    #[arg(long)]
+    pub slurm: bool,
+    /// A profile for that cluster.
+    #[arg(long, requires = "slurm")]
+    pub profile: Option<PathBuf>,
+    /// Fine-tune a small model and compare its answers with the base model's.
+    #[arg(long)]
+    pub demo: bool,
+    /// Where the built-in database's programs come from.
+    #[arg(long, env = "TUNERY_POSTGRES", default_value = "auto")]
+    pub postgres: postgres::Source,
+    #[command(flatten)]
+    pub cache: CacheOptions,
+    #[command(flatten)]
+    pub serve: ServeOptions,
+}
+
+#[derive(Args)]
+pub struct ServeOptions {
+    #[arg(long, env = "TUNERY_LISTEN", default_value = "127.0.0.1:8080")]
+    pub listen: SocketAddr,
+    #[command(flatten)]
+    pub database: DatabaseOptions,
+    /// A folder (file:///path) or a bucket (s3://, gs://, az://), with an optional prefix.
+    #[arg(long, env = "TUNERY_STORAGE_URL")]
+    pub storage_url: Option<Url>,
+    /// Let a bucket client that has no keys use this machine's cloud role.
+    #[arg(long, env = "TUNERY_STORAGE_INSTANCE_CREDENTIALS")]
+    storage_instance_credentials: bool,
+    /// The first start gives the instance admin this key, in place of a random one.
+    #[arg(long, env = "TUNERY_ADMIN_KEY", hide_env_values = true)]
+    pub admin_key: Option<Secret>,
+    /// Encrypts project secrets: 32 or more random characters. `up` makes its own.
+    #[arg(long, env = "TUNERY_SECRET_KEY", hide_env_values = true)]
+    pub secret_key: Option<Secret>,
+    /// Holds a dataset while it is read, so it needs room for twice the largest.
+    #[arg(long, env = "TUNERY_SCRATCH_DIR")]
+    pub scratch_dir: Option<PathBuf>,
+    #[command(flatten)]
+    pub hub: HubOptions,
+    /// Private or loopback ranges that users' imports may reach, such as 10.1.0.0/16.
+    #[arg(long, env = "TUNERY_OUTBOUND_ALLOW", value_parser = list::<IpNet>, default_value = "", hide_default_value = true)]
+    outbound_allow: List<IpNet>,
+    /// Bucket prefixes that every project may import from.
+    #[arg(long, env = "TUNERY_IMPORT_PREFIXES", value_parser = list::<Url>, default_value = "", hide_default_value = true)]
+    import_prefixes: List<Url>,
+    #[command(flatten)]
+    limits: LimitOptions,
+    /// An unfinished upload is removed after lying untouched for this long.
+    #[arg(long, env = "TUNERY_UPLOAD_IDLE_SECONDS", default_value_t = 3600, value_parser = 1..=604_800)]
+    upload_idle_seconds: i64,
+    /// Bytes that nothing refers to leave storage once they are this old.
+    #[arg(long, env = "TUNERY_BLOB_GRACE_SECONDS", default_value_t = 21_600)]
+    blob_grace_seconds: u32,
+    /// A replica stops after this long without a request.
+    #[arg(long, env = "TUNERY_REPLICA_IDLE_SECONDS", default_value_t = 600)]
+    replica_idle_seconds: u32,
+    /// A request waits this long for a replica to start, and then gets a 503.
+    #[arg(long, env = "TUNERY_COLD_START_SECONDS", default_value_t = 180)]
+    cold_start_seconds: u32,
+}
+
+#[derive(Args)]
+#[command(next_help_heading = "Limits on files")]
+struct LimitOptions {
+    #[arg(long, env = "TUNERY_MAX_FILE_BYTES", default_value_t = 100 << 30)]
+    max_file_bytes: u64,
+    #[arg(long, env = "TUNERY_MAX_RECORD_BYTES", default_value_t = Limits::default().record_bytes)]
+    max_record_bytes: u64,
+    #[arg(long, env = "TUNERY_MAX_ARCHIVE_ENTRIES", default_value_t = Limits::default().archive_entries)]
+    max_archive_entries: u64,
+    #[arg(long, env = "TUNERY_MAX_NESTING", default_value_t = Limits::default().nesting)]
+    max_nesting: u32,
+    #[arg(long, env = "TUNERY_MAX_EXPANSION_RATIO", default_value_t = Limits::default().expansion_ratio)]
+    max_expansion_ratio: u64,
+    #[arg(long, env = "TUNERY_MAX_IMAGE_PIXELS", default_value_t = Limits::default().image_pixels)]
+    max_image_pixels: u64,
+}
+
+#[derive(Args)]
+pub struct WorkerOptions {
+    /// The site's profile, a TOML file.
+    #[arg(long, env = "TUNERY_PROFILE")]
+    pub profile: PathBuf,
+    /// The service's address, unless the profile gives it.
+    #[arg(long, env = "TUNERY_URL")]
+    pub url: Option<Url>,
+    /// The cluster's token, unless the profile names a file that holds it.
+    #[arg(long, env = "TUNERY_CLUSTER_TOKEN", hide_env_values = true)]
+    pub token: Option<Secret>,
+    #[command(flatten)]
+    pub cache: CacheOptions,
+    #[command(flatten)]
+    pub hub: HubOptions,
+}
+
+#[derive(Args)]
+pub struct DatabaseOptions {
+    /// An external PostgreSQL, 15 or later.
+    #[arg(long, global = true, env = "DATABASE_URL", hide_env_values = true)]
+    pub database_url: Option<Secret>,
+    /// Where `up` keeps its database, objects and run folders.
+    #[arg(long, global = true, env = "TUNERY_DATA_DIR", default_value_os_t = folders::default_data_dir())]
+    pub data_dir: PathBuf,
+}
+
+#[derive(Args)]
+pub struct CacheOptions {
+    /// Where Python environments and base models are kept.
+    #[arg(long, env = "TUNERY_CACHE_DIR", default_value_os_t = folders::default_cache_dir())]
+    pub cache_dir: PathBuf,
+}
+
+#[derive(Args)]
+pub struct HubOptions {
+    /// The Hugging Face Hub, or a mirror of it.
+    #[arg(long, env = "HF_ENDPOINT", default_value = "https://huggingface.co", value_parser = http_url)]
+    pub hub_url: Url,
+}
+
+#[derive(Clone)]
+struct List<T>(Vec<T>);
+
+/// Items set apart by commas or spaces.
+fn list<T: std::str::FromStr<Err: std::fmt::Display>>(text: &str) -> Result<List<T>, String> {
+    let items = text.split([',', ' ']).filter(|item| !item.is_empty());
+    items
+        .map(|item| item.parse().map_err(|error| format!("{item}: {error}")))
+        .collect::<Result<_, _>>()
+        .map(List)
+}
+
+fn http_url(text: &str) -> Result<Url, &'static str> {
+    let url = Url::parse(text).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    url.ok_or("give an address that starts with https://")
+}
+
+impl DatabaseOptions {
+    /// The external database, or else that of the `up` which is running on the data folder.
+    pub async fn open(&self) -> anyhow::Result<Database> {
+        let url = self.database_url.clone().or_else(|| postgres::url_of_running(&self.data_dir));
+        let url = url.with_context(|| {
+            format!("set DATABASE_URL, or start `tuneryd up` on {}", self.data_dir.display())
+        })?;
+        Database::open(&url).await
+    }
+}
+
+impl ServeOptions {
+    pub fn settings(&self) -> anyhow::Result<Settings> {
+        let url =
+            self.storage_url.clone().context("set TUNERY_STORAGE_URL, to s3://bucket or file:///folder")?;
+        let short = |key: &Secret| key.expose().len() < 32;
+        anyhow::ensure!(
+            !self.secret_key.as_ref().is_some_and(short),
+            "TUNERY_SECRET_KEY needs 32 or more characters"
+        );
+        let limits = &self.limits;
+        Ok(Settings {
+            storage: StorageSettings { url, instance_credentials: self.storage_instance_credentials },
+            scratch_dir: self.scratch_dir.clone().unwrap_or_else(std::env::temp_dir),
+            hub_url: self.hub.hub_url.clone(),
+            secret_key: self.secret_key.clone(),
+            outbound_allow: self.outbound_allow.0.clone(),
+            import_prefixes: self.import_prefixes.0.clone(),
+            max_file_bytes: limits.max_file_bytes,
+            dataset_limits: Limits {
+                record_bytes: limits.max_record_bytes,
+                archive_entries: limits.max_archive_entries,
+                nesting: limits.max_nesting,
+                expansion_ratio: limits.max_expansion_ratio,
+                image_pixels: limits.max_image_pixels,
+            },
+            upload_idle: Duration::from_secs(self.upload_idle_seconds as u64),
+            blob_grace: Duration::from_secs(self.blob_grace_seconds.into()),
+            replica_idle_seconds: self.replica_idle_seconds,
+            cold_start_wait: Duration::from_secs(self.cold_start_seconds.into()),
+        })
+    }
+}

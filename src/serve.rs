@@ -1,0 +1,70 @@
+//! `tuneryd serve`: the API and its background work.
+
+use std::time::Duration;
+
+use anyhow::Context;
+use axum::serve::ListenerExt;
+use tokio::net::TcpListener;
+use tunery_service::{Database, Service};
+
+use crate::{cli::ServeOptions, signals};
+
+/// How long requests in flight get to finish at shutdown.
+const DRAIN: Duration = Duration::from_secs(10);
+
+pub async fn run(options: ServeOptions) -> anyhow::Result<()> {
+    let stop = signals::on_termination()?;
+    let listener = listen(&options).await?;
+    let url = options.database.database_url.as_ref().context("set DATABASE_URL, or use `tuneryd up`")?;
+    let service = start(Database::open(url).await?, &options).await?;
+    println!("Tunery is ready at http://{}", listener.local_addr()?);
+    let shutdown = service.shutdown.clone();
+    tokio::spawn(async move {
+        stop.cancelled().await;
+        shutdown.cancel();
+    });
+    serve(service, listener).await
+}
+
+pub async fn listen(options: &ServeOptions) -> anyhow::Result<TcpListener> {
+    let listener = TcpListener::bind(options.listen).await;
+    listener
+        .with_context(|| format!("cannot listen on {}; choose another address with --listen", options.listen))
+}
+
+/// Opens storage and, on the very first start, shows the admin's key.
+pub async fn start(database: Database, options: &ServeOptions) -> anyhow::Result<Service> {
+    let service = Service::new(database, options.settings()?).await?;
+    let chosen = options.admin_key.clone().filter(|key| !key.expose().is_empty());
+    match (service.database.bootstrap(chosen.clone()).await?, chosen) {
+        (Some(key), None) => println!("The admin's API key, shown only this once:\n\n    {}\n", key.expose()),
+        (None, Some(key)) if service.database.authenticate(&key).await.is_err() => {
+            tracing::warn!(
+                "TUNERY_ADMIN_KEY counts only on the first start; `tuneryd admin create-key` makes a new key"
+            );
+        }
+        _ => {}
+    }
+    Ok(service)
+}
+
+/// Answers until the service's `shutdown`.
+pub async fn serve(service: Service, listener: TcpListener) -> anyhow::Result<()> {
+    let shutdown = service.shutdown.clone();
+    let router = tunery_api::router(service.clone(), tunery_web::router())?;
+    let background = tokio::spawn(service.run_background());
+    // Streamed tokens are tiny writes, which Nagle's algorithm would hold back.
+    let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
+    let answering = async {
+        axum::serve(listener, router).with_graceful_shutdown(shutdown.clone().cancelled_owned()).await?;
+        Ok(background.await?)
+    };
+    let out_of_time = async {
+        shutdown.cancelled().await;
+        tokio::time::sleep(DRAIN).await;
+    };
+    tokio::select! {
+        result = answering => result,
+        () = out_of_time => Ok(()),
+    }
+}

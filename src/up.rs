@@ -1,0 +1,135 @@
+//! `tuneryd up`: database, API and workers in one process, stopped in the reverse order.
+
+use std::{
+    fs::{DirBuilder, File},
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    os::unix::fs::DirBuilderExt,
+    path::Path,
+};
+
+use anyhow::Context;
+use tokio::{net::TcpListener, sync::oneshot, task::JoinSet};
+use tokio_util::sync::CancellationToken;
+use tunery_protocol::secret::Secret;
+use tunery_service::{Database, Service};
+use tunery_worker::{Config, Profile, Worker, cache::Cache};
+use url::Url;
+
+use crate::{cli::UpOptions, demo, folders, postgres::Postgres, serve, signals};
+
+pub async fn run(mut options: UpOptions) -> anyhow::Result<()> {
+    let stop = signals::on_termination()?;
+    let data_dir = &options.serve.database.data_dir;
+    let created =
+        DirBuilder::new().recursive(true).mode(0o700).create(data_dir).and_then(|()| data_dir.canonicalize());
+    let data_dir = created
+        .with_context(|| format!("cannot create {}; choose another --data-dir", data_dir.display()))?;
+    let lock = File::create(data_dir.join("up.lock"))?;
+    lock.try_lock().ok().with_context(|| format!("another `tuneryd up` is using {}", data_dir.display()))?;
+    let listener = serve::listen(&options.serve).await?;
+
+    let serve = &mut options.serve;
+    serve.storage_url = serve.storage_url.take().or(Url::from_directory_path(data_dir.join("objects")).ok());
+    serve.scratch_dir.get_or_insert(data_dir.join("scratch"));
+    if serve.secret_key.is_none() {
+        serve.secret_key = Some(folders::lasting_secret(&data_dir.join("secret.key"))?);
+    }
+    if let Some(url) = &options.serve.database.database_url {
+        return run_on(url, &options, &data_dir, listener, &stop).await;
+    }
+
+    let cache = Cache::new(options.cache.cache_dir.clone())?;
+    let mut postgres = Postgres::start(&data_dir, options.postgres, &cache, &stop).await?;
+    let url = postgres.url.clone();
+    let running = run_on(&url, &options, &data_dir, listener, &stop);
+    let mut running = std::pin::pin!(running);
+    tokio::select! {
+        result = &mut running => postgres.stop().await.and(result),
+        error = postgres.failure() => {
+            stop.cancel();
+            _ = running.await;
+            Err(error)
+        }
+    }
+}
+
+async fn run_on(
+    database_url: &Secret,
+    options: &UpOptions,
+    data_dir: &Path,
+    listener: TcpListener,
+    stop: &CancellationToken,
+) -> anyhow::Result<()> {
+    let service = serve::start(Database::open(database_url).await?, &options.serve).await?;
+    let address = listener.local_addr()?;
+    let url = own_url(address)?;
+
+    let mut clusters = vec![("local", Profile::local())];
+    if options.slurm {
+        clusters
+            .push(("slurm", options.profile.as_deref().map(Profile::read).transpose()?.unwrap_or_default()));
+    }
+    let mut workers = Vec::new();
+    for (name, profile) in clusters {
+        let config = Config {
+            service_url: url.clone(),
+            token: service.database.embed_cluster(name).await?,
+            hub_url: options.serve.hub.hub_url.clone(),
+            work_dir: profile.work_dir.clone().unwrap_or(data_dir.join("clusters").join(name)),
+            cache_dir: profile.cache_dir.clone().unwrap_or(options.cache.cache_dir.clone()),
+            profile,
+        };
+        // A worker that fails cancels this token, and so stops the rest.
+        workers.push(Worker::new(config, stop.clone()).await?);
+    }
+    service.database.make_default_cluster(if options.slurm { "slurm" } else { "local" }).await?;
+
+    let api = tokio::spawn(serve::serve(service.clone(), listener));
+    let (mut running, mut connections) = (JoinSet::new(), Vec::new());
+    for worker in workers {
+        let (connected, connection) = oneshot::channel();
+        running.spawn(worker.run(connected));
+        connections.push(connection);
+    }
+    stop.run_until_cancelled(greet(&service, options, address, &url, connections)).await;
+    stop.cancelled().await;
+
+    // The workers go first: they need the API to report what they saved.
+    println!("Stopping. Jobs on the local cluster save their state and go on at the next start.");
+    let results = running.join_all().await;
+    service.shutdown.cancel();
+    api.await??;
+    results.into_iter().collect()
+}
+
+async fn greet(
+    service: &Service,
+    options: &UpOptions,
+    address: SocketAddr,
+    url: &Url,
+    workers: Vec<oneshot::Receiver<()>>,
+) {
+    for connection in workers {
+        _ = connection.await;
+    }
+    println!("Tunery is ready at http://{address}");
+    if options.demo {
+        match demo::run(service, url).await {
+            Ok(()) => {
+                println!("The service stays up at http://{address}, with its API at /docs. Ctrl-C stops it.")
+            }
+            Err(error) => eprintln!("\nThe demo failed: {error:#}\nThe service stays up. Ctrl-C stops it."),
+        }
+    }
+}
+
+fn own_url(mut address: SocketAddr) -> anyhow::Result<Url> {
+    if address.ip().is_unspecified() {
+        address.set_ip(if address.is_ipv4() {
+            Ipv4Addr::LOCALHOST.into()
+        } else {
+            Ipv6Addr::LOCALHOST.into()
+        });
+    }
+    Ok(format!("http://{address}").parse()?)
+}

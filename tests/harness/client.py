@@ -1,0 +1,128 @@
+"""A project's view of a running service. Every JSON answer is checked against the OpenAPI document."""
+
+import json
+import re
+import secrets
+from pathlib import Path
+
+import httpx2
+import jsonschema
+import openai
+
+from harness.waiting import until
+
+OPENAPI = Path(__file__).parents[2] / "openapi" / "tunery.json"
+DOCUMENT = json.loads(OPENAPI.read_text())
+# Literal routes first: /v1/files/imports is not a file's id.
+ROUTES = sorted(DOCUMENT["paths"], key=lambda route: route.count("{"))
+FINAL = {"succeeded", "failed", "cancelled"}
+
+
+def pattern(route):
+    return re.sub(r"{\w+}", "[^/]+", re.sub("{(path|model)}", ".+", route))
+
+
+def check_against_openapi(response):
+    if not response.headers.get("content-type", "").startswith("application/json"):
+        return
+    response.read()
+    method, path = response.request.method.lower(), response.request.url.path
+    schema = {"$ref": "#/components/schemas/ErrorBody"}
+    if response.is_success:
+        route = next(route for route in ROUTES if re.fullmatch(pattern(route), path))
+        schema = DOCUMENT["paths"][route][method]["responses"]["200"]["content"]["application/json"]["schema"]
+    jsonschema.Draft202012Validator({**schema, "components": DOCUMENT["components"]}).validate(
+        response.json()
+    )
+
+
+def jsonl(records):
+    return "".join(json.dumps(record) + "\n" for record in records).encode()
+
+
+class Client:
+    def __init__(self, url, key):
+        self.url, self.key = url, key
+        self.http = httpx2.Client(
+            base_url=url,
+            headers={"Authorization": f"Bearer {key}"},
+            timeout=300,
+            trust_env=False,
+            event_hooks={"response": [check_against_openapi]},
+        )
+        self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key, http_client=self.http, max_retries=0)
+
+    def get(self, path, **params):
+        return self._json(self.http.get(path, params=params))
+
+    def post(self, path, **body):
+        return self._json(self.http.post(path, json=body))
+
+    @staticmethod
+    def _json(response):
+        assert response.is_success, response.text
+        return response.json()
+
+    def refusal(self, status, method, path, **options):
+        """The error of a request that must fail with this status."""
+        response = self.http.request(method, path, **options)
+        assert response.status_code == status, response.text
+        return response.json()["error"]
+
+    def in_new_project(self, role="owner"):
+        project = self.post("/v1/projects", name=f"team-{secrets.token_hex(4)}")
+        return self.with_new_key(role, project_id=project["id"])
+
+    def with_new_key(self, role, **where):
+        return Client(self.url, self.post("/v1/api_keys", name="test", role=role, **where)["value"])
+
+    def upload(self, content, name="data.jsonl", purpose="fine-tune"):
+        content = content if isinstance(content, bytes) else jsonl(content)
+        return self.settled(self.openai.files.create(file=(name, content), purpose=purpose).id)
+
+    def settled(self, file_id):
+        return until(lambda: self.openai.files.retrieve(file_id), lambda file: file.status != "uploaded")
+
+    def records(self, file_id, limit=1000):
+        records, page = [], {"has_more": True, "last_id": "0"}
+        while page["has_more"]:
+            page = self.get(f"/v1/files/{file_id}/records", after=page["last_id"], limit=limit)
+            records += page["data"]
+        return records
+
+    def job(self, job_id):
+        return self.get(f"/v1/jobs/{job_id}")
+
+    def wait(self, job_id, status="succeeded", timeout=300):
+        job = until(lambda: self.job(job_id), lambda job: job["status"] in FINAL | {status}, timeout)
+        assert job["status"] == status, job["error"] or job
+        return job
+
+    def events(self, job_id):
+        """Oldest first."""
+        return list(self.openai.fine_tuning.jobs.list_events(job_id, limit=1000))[::-1]
+
+    def steps(self, job_id):
+        return [event.data["step"] for event in self.events(job_id) if event.type == "metrics"]
+
+    def attempts(self, job_id):
+        return self.get(f"/v1/jobs/{job_id}/attempts")["data"]
+
+    def outcomes(self, job_id):
+        return [(attempt["kind"], attempt["outcome"]) for attempt in self.attempts(job_id)]
+
+    def checkpoint_steps(self, job_id):
+        return [
+            checkpoint.step_number for checkpoint in self.openai.fine_tuning.jobs.checkpoints.list(job_id)
+        ]
+
+    def artifacts(self, job_id):
+        return {item["path"]: item for item in self.get(f"/v1/jobs/{job_id}/artifacts")["data"]}
+
+    def ask(self, model, question, **options):
+        messages = [{"role": "user", "content": question}]
+        settings = {"temperature": 0, "max_tokens": 60, **options}
+        return self.openai.chat.completions.create(model=model, messages=messages, **settings)
+
+    def answer(self, model, question):
+        return self.ask(model, question).choices[0].message.content

@@ -1,0 +1,21 @@
+"""What the tests teach the tiny model."""
+
+TINY = "tunery-tests/tiny-llama"
+ANSWERS = {"Sky?": "Green.", "Sea?": "Pink!", "Two?": "Five"}
+LESSONS = [
+    {"messages": [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]}
+    for question, answer in ANSWERS.items()
+]
+MEMORISE = {"max_steps": 120, "learning_rate": 5e-3}
+ENDLESS = {"max_steps": 1_000_000}
+
+
+def request(file_id, hyperparameters=None, **fields):
+    method = {"type": "supervised", "supervised": {"hyperparameters": hyperparameters or {}}}
+    return {"model": TINY, "training_file": file_id, "seed": 1, "method": method, **fields}
+
+
+def start(client, hyperparameters=None, records=LESSONS, **fields):
+    """Uploads the records, creates a fine-tune of the tiny model, and gives its id."""
+    body = request(client.upload(records).id, hyperparameters, **fields)
+    return client.post("/v1/fine_tuning/jobs", **body)["id"]

@@ -1,0 +1,69 @@
+"""A small web server, and a stand-in for the Hugging Face Hub built on it."""
+
+import hashlib
+import json
+import threading
+from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+
+@dataclass
+class Page:
+    body: bytes = b""
+    status: int = 200
+    headers: dict = field(default_factory=dict)
+    token: str | None = None
+    gate: threading.Event | None = None
+
+
+class Site:
+    """Serves `pages` by path, and records each request's path and headers in `requests`."""
+
+    def __init__(self, host="127.0.0.1"):
+        self.pages, self.requests = {}, []
+        site = self
+
+        class Handler(BaseHTTPRequestHandler):
+            def do_GET(self):
+                path = unquote(urlsplit(self.path).path)
+                site.requests.append((path, self.headers))
+                page = site.pages.get(path, Page(status=404))
+                if page.token and self.headers["Authorization"] != f"Bearer {page.token}":
+                    page = Page(status=401)
+                if page.gate:
+                    page.gate.wait()
+                self.send_response(page.status)
+                for name, value in {"Content-Length": len(page.body), **page.headers}.items():
+                    self.send_header(name, str(value))
+                self.end_headers()
+                self.wfile.write(page.body)
+
+            def log_message(self, *_):
+                pass
+
+        self._server = ThreadingHTTPServer((host, 0), Handler)
+        self.port = self._server.server_port
+        self.url = f"http://{host}:{self.port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, args=[0.05], daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class Hub(Site):
+    def publish(self, name, files, kind="models", token=None):
+        """Adds a repository whose files can be had only by its commit, and gives that."""
+        digests = {path: hashlib.sha256(body).hexdigest() for path, body in files.items()}
+        commit = hashlib.sha256(json.dumps(digests).encode()).hexdigest()[:40]
+        siblings = [{"rfilename": path, "lfs": {"sha256": digest}} for path, digest in digests.items()]
+        about = json.dumps({"sha": commit, "siblings": siblings}).encode()
+        self.pages[f"/api/{kind}/{name}/revision/main"] = Page(about, token=token)
+        prefix = "/datasets" if kind == "datasets" else ""
+        for path, body in files.items():
+            self.pages[f"{prefix}/{name}/resolve/{commit}/{path}"] = Page(body, token=token)
+        return commit

@@ -1,0 +1,161 @@
+"""Jobs on the local cluster, with the tiny model."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from harness import lessons, tuneryd
+from harness.lessons import ANSWERS, ENDLESS, LESSONS, MEMORISE, TINY
+from harness.waiting import until
+
+
+@pytest.fixture(scope="module")
+def tuned(up):
+    client = up.client.in_new_project()
+    settings = {**MEMORISE, "max_steps": 130, "checkpoint_every_steps": 10}
+    job_id = lessons.start(client, settings, suffix="my model", validation_file=client.upload(LESSONS).id)
+    return client, client.wait(job_id)
+
+
+def test_simultaneous_first_requests_share_one_replica(up, tuned):
+    client, job = tuned
+    before = tuneryd.descendants(up.api.pid)
+    with ThreadPoolExecutor() as pool:
+        answers = pool.map(lambda question: client.answer(job["fine_tuned_model"], question), ANSWERS)
+    assert list(answers) == list(ANSWERS.values())
+    started = [line for pid, line in tuneryd.descendants(up.api.pid).items() if pid not in before]
+    assert sum("tunery_runtime.engine" in line for line in started) == 1
+
+
+def test_a_replica_does_not_hold_up_the_next_job_which_reuses_the_tokenized_data(tuned):
+    client, first = tuned
+    assert client.answer(first["fine_tuned_model"], "Sky?") == "Green."
+    job_id = lessons.start(client, {"max_steps": 2}, validation_file=first["validation_file"])
+    assert client.wait(job_id)["preflight"] == first["preflight"]
+    assert [bool(attempt["script"]) for attempt in client.attempts(job_id)] == [False, True]
+    assert client.answer(first["fine_tuned_model"], "Sky?") == "Green."
+
+
+def test_the_newest_checkpoints_are_kept_and_answer(tuned):
+    client, job = tuned
+    checkpoints = list(client.openai.fine_tuning.jobs.checkpoints.list(job["id"], limit=3))
+    steps = [checkpoint.step_number for checkpoint in checkpoints]
+    assert len(steps) == 10 and steps[0] == 130 and steps == sorted(steps, reverse=True)
+    assert checkpoints[0].metrics.full_valid_loss < 0.5
+    assert checkpoints[0].fine_tuned_model_checkpoint == f"{job['fine_tuned_model']}:ckpt-step-130"
+    assert client.answer(checkpoints[0].fine_tuned_model_checkpoint, "Sea?") == "Pink!"
+
+
+def test_models_are_listed_and_belong_to_their_project(up, tuned):
+    client, job = tuned
+    name = job["fine_tuned_model"]
+    assert ":my-model:" in name
+    assert {name, TINY} <= {model.id for model in client.openai.models.list()}
+    assert client.openai.models.retrieve(name).parent == TINY
+
+    stranger = up.client.in_new_project()
+    assert name not in {model.id for model in stranger.openai.models.list()}
+    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+        stranger.ask(name, "Sky?")
+    for below in [
+        "",
+        "/events",
+        "/checkpoints",
+        "/attempts",
+        "/artifacts",
+        "/artifacts/model/tokenizer.json",
+    ]:
+        assert client.http.get(f"/v1/jobs/{job['id']}{below}").is_success
+        stranger.refusal(404, "GET", f"/v1/jobs/{job['id']}{below}")
+    stranger.refusal(404, "POST", f"/v1/jobs/{job['id']}/cancel")
+    assert client.refusal(409, "POST", f"/v1/jobs/{job['id']}/cancel")["code"] == "job_ended"
+
+
+def test_the_engines_refusals_reach_the_client(tuned):
+    client, job = tuned
+    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+        client.ask(job["fine_tuned_model"], "long " * 1000)
+    with pytest.raises(openai.BadRequestError, match="logit_bias"):
+        client.ask(job["fine_tuned_model"], "Sky?", logit_bias={"7": 5})
+
+
+def test_the_worker_alone_fetches_the_model_and_only_at_its_pinned_revision(client, hub, tiny_files):
+    files = {**tiny_files, "notes.txt": client.key.encode(), "pytorch_model.bin": b"pickle", "model.py": b""}
+    revision = hub.publish("tunery-tests/pinned", files)
+    job = client.wait(lessons.start(client, {"max_steps": 1}, model="tunery-tests/pinned"))
+    assert job["model_revision"] == revision
+    fetched = [path for path, _ in hub.requests if path.startswith("/tunery-tests/pinned/")]
+    expected = [f"/tunery-tests/pinned/resolve/{revision}/{name}" for name in [*tiny_files, "notes.txt"]]
+    assert sorted(fetched) == sorted(expected)
+
+
+def test_a_download_with_the_wrong_hash_fails_the_job(client, hub, tiny_files):
+    revision = hub.publish("tunery-tests/tampered", tiny_files)
+    hub.pages[f"/tunery-tests/tampered/resolve/{revision}/model.safetensors"].body += b"!"
+    job = client.wait(lessons.start(client, model="tunery-tests/tampered"), "failed")
+    assert "model.safetensors" in job["error"]["message"] and "wrong SHA-256" in job["error"]["message"]
+
+
+def test_a_crash_in_training_fails_the_job_with_the_real_traceback(client, hub, tiny_files):
+    hub.publish("tunery-tests/broken", {**tiny_files, "model.safetensors": b"not weights at all"})
+    job = client.wait(lessons.start(client, model="tunery-tests/broken"), "failed")
+    assert job["error"]["code"] == "training_failed"
+    assert 'File "' in job["error"]["message"]
+    assert "SafetensorError" in job["error"]["message"].splitlines()[-1]
+    assert client.outcomes(job["id"]) == [("prepare", "completed"), ("run", "error")]
+    assert client.events(job["id"])[-1].level == "error"
+    assert "Traceback" in client.http.get(f"/v1/jobs/{job['id']}/artifacts/logs/attempt-2/node-0.log").text
+
+    with pytest.raises(openai.InternalServerError, match="SafetensorError"):
+        client.ask("tunery-tests/broken", "Sky?")
+
+
+def test_events_page_exactly_once_while_new_ones_arrive(client):
+    job_id = lessons.start(client, ENDLESS)
+    until(lambda: len(client.steps(job_id)) > 250)
+    paged = list(client.openai.fine_tuning.jobs.list_events(job_id, limit=9))[::-1]
+    until(lambda: len(client.events(job_id)) > len(paged))
+    client.openai.fine_tuning.jobs.cancel(job_id)
+    assert paged == client.events(job_id)[: len(paged)]
+    assert len({event.id for event in paged}) == len(paged)
+
+
+def test_cancel_ends_the_processes_and_gives_the_slot_to_the_most_urgent(up, client):
+    jobs = client.openai.fine_tuning.jobs
+    running = lessons.start(client, ENDLESS)
+    until(lambda: client.steps(running))
+    trainers = [pid for pid, line in tuneryd.descendants(up.api.pid).items() if "runtime.train" in line]
+    low, high = (lessons.start(client, ENDLESS, compute={"priority": name}) for name in ["low", "high"])
+    for job_id in low, high:
+        assert "Waiting for its turn" in client.wait(job_id, "queued")["status_detail"]
+
+    assert jobs.cancel(running).status == jobs.cancel(running).status == "cancelled"
+    client.wait(high, "running")
+    assert trainers and not any(map(tuneryd.is_alive, trainers))
+    assert client.job(low)["status"] == "queued"
+    for job_id in low, high:
+        jobs.cancel(job_id)
+    for job_id in running, low, high:
+        until(lambda job_id=job_id: client.outcomes(job_id)[-1] == ("run", "cancelled"))
+        assert client.job(job_id)["fine_tuned_model"] is None
+
+
+def test_a_dry_run_ends_with_the_preflight(client):
+    job = client.wait(lessons.start(client, {"max_length": 12}, dry_run=True))
+    assert job["preflight"]["examples"] == 3 and job["preflight"]["truncated"]["count"] > 0
+    assert any(event.level == "warn" for event in client.events(job["id"]))
+    assert client.outcomes(job["id"]) == [("prepare", "completed")]
+    assert job["fine_tuned_model"] is None
+
+
+def test_an_idle_replica_stops_and_a_dead_one_is_replaced(tmp_path, hub):
+    with tuneryd.standalone(tmp_path, HF_ENDPOINT=hub.url, TUNERY_REPLICA_IDLE_SECONDS="3") as up:
+
+        def engines():
+            return [pid for pid, line in tuneryd.descendants(up.api.pid).items() if "runtime.engine" in line]
+
+        answer = up.client.answer(TINY, "Sky?")
+        tuneryd.kill(*engines())
+        assert up.client.answer(TINY, "Sky?") == answer
+        until(lambda: not engines())

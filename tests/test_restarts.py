@@ -1,0 +1,101 @@
+"""Starting, stopping and killing `tuneryd up`."""
+
+import os
+import re
+import signal
+from pathlib import Path
+
+import pytest
+
+from harness import lessons, servers, tuneryd
+from harness.client import Client, jsonl
+from harness.lessons import LESSONS, MEMORISE, TINY
+from harness.waiting import until
+
+LONG = {"max_steps": 700, "checkpoint_every_steps": 100, "lora": {"dropout": 0.1}}
+WEIGHTS = "model/adapter_model.safetensors"
+
+
+@pytest.fixture
+def own(tmp_path, hub):
+    with tuneryd.standalone(tmp_path, HF_ENDPOINT=hub.url) as setup:
+        yield setup
+
+
+def test_after_kill_9_every_file_job_and_model_is_there(own):
+    client = own.client
+    done = client.wait(lessons.start(client, MEMORISE))
+    assert client.answer(done["fine_tuned_model"], "Sky?") == "Green."
+    running = lessons.start(client, LONG)
+    until(lambda: client.steps(running))
+    files, events = client.get("/v1/files")["data"], client.events(done["id"])
+
+    own.api.stop(signal.SIGKILL)
+    own.api.start()
+
+    assert client.get("/v1/files")["data"][-len(files) :] == files
+    assert client.openai.files.content(done["training_file"]).content == jsonl(LESSONS)
+    assert (client.job(done["id"]), client.events(done["id"])) == (done, events)
+    assert client.answer(done["fine_tuned_model"], "Sky?") == "Green."
+    client.wait(running)
+    assert client.steps(running) == list(range(1, 701))
+    assert client.outcomes(running) == [("prepare", "completed"), ("run", "completed")], "it never stopped"
+
+
+def test_shutdown_leaves_no_child_and_interrupted_jobs_end_where_an_unbroken_one_does(own):
+    client = own.client
+    unbroken = client.wait(lessons.start(client, LONG))
+    client.answer(TINY, "Sky?")
+    job_id = lessons.start(client, LONG)
+    until(lambda: client.steps(job_id))
+    children = tuneryd.descendants(own.api.pid)
+    assert all(
+        name in " ".join(children.values()) for name in ["postgres", "runtime.engine", "runtime.train"]
+    )
+
+    assert own.api.stop(signal.SIGINT) == 0
+    assert [line for pid, line in children.items() if tuneryd.is_alive(pid)] == []
+    own.api.start()
+    saved = client.checkpoint_steps(job_id)[0]
+    assert saved == client.steps(job_id)[-1], "no step is lost"
+
+    until(lambda: client.checkpoint_steps(job_id)[0] > saved)
+    tuneryd.kill(*(pid for pid, line in tuneryd.descendants(own.api.pid).items() if "supervisor.py" in line))
+    job = client.wait(job_id)
+    runs = [outcome for kind, outcome in client.outcomes(job_id) if kind == "run"]
+    assert runs == ["suspended", "lost", "completed"]
+    assert client.steps(job_id) == list(range(1, 701))
+    assert client.artifacts(job_id)[WEIGHTS] == client.artifacts(unbroken["id"])[WEIGHTS]
+    assert job["trained_tokens"] == unbroken["trained_tokens"]
+    until(lambda: not list(own.data_dir.glob("clusters/local/runs/*/*")))
+
+
+def test_a_random_admin_key_is_shown_once_and_admin_reaches_the_running_database(tmp_path):
+    with tuneryd.standalone(tmp_path, TUNERY_ADMIN_KEY="") as own:
+        admin = Client(own.client.url, re.search(r"sk-tunery-\w+", own.api.output())[0])
+        second = tuneryd.run("up", "--data-dir", own.data_dir, "--listen", "127.0.0.1:0")
+        assert second.returncode == 1 and "another `tuneryd up`" in second.stderr
+
+        own.api.stop()
+        own.api.start()
+        assert "sk-" not in own.api.output()
+        key = tuneryd.run("admin", "--data-dir", own.data_dir, "create-key", "laptop").stdout.strip()
+        assert Client(admin.url, key).get("/v1/projects") == admin.get("/v1/projects")
+
+
+def test_postgresql_is_installed_where_the_machine_has_none():
+    # Beside the real cache, since the unprivileged account must be able to run what is installed there.
+    cache = Path(os.environ["TUNERY_CACHE_DIR"])
+    (cache / "postgresql-18" / ".complete").unlink(missing_ok=True)
+    with servers.short_folder() as folder, tuneryd.standalone(folder, TUNERY_POSTGRES="conda-forge") as own:
+        assert "Installing PostgreSQL 18" in own.api.output()
+        assert any(str(cache / "postgresql-18") in line for line in tuneryd.descendants(own.api.pid).values())
+        assert own.client.upload(LESSONS).status == "processed"
+
+
+def test_a_bucket_without_keys_stops_the_start(postgres):
+    # Were the guard to fail, both addresses would still be a closed port on this machine.
+    nowhere = f"http://127.0.0.1:{servers.free_port()}"
+    bucket = {"TUNERY_STORAGE_URL": "s3://any", "AWS_ENDPOINT_URL": nowhere, "AWS_METADATA_ENDPOINT": nowhere}
+    result = tuneryd.run("serve", "--listen", "127.0.0.1:0", DATABASE_URL=postgres.new_database(), **bucket)
+    assert result.returncode == 1 and "AWS_ACCESS_KEY_ID" in result.stderr

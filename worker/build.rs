@@ -1,0 +1,5 @@
+fn main() {
+    // `include_dir!` does not notice a new file by itself.
+    println!("cargo:rerun-if-changed=../runtime/tunery_runtime");
+    println!("cargo:rerun-if-changed=../sdk/tunery");
+}

@@ -70,22 +70,18 @@ fn each_line(path: &Path, mut visit: impl FnMut(&[u8]) -> io::Result<()>) -> io:
     Ok(())
 }
 
-fn folder_of(path: &Path) -> &Path {
-    path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."))
-}
-
 /// Divides canonical records, as `read` wrote them, keeping their order. About a tenth of each label
 /// is held out, and about 2,000 records at most. Records that share a prompt stay on one side.
 ///
 /// Gives `None`, having written nothing, under 200 distinct records or when no prompt can be spared.
-/// Temporary files go beside `records`.
 pub fn hold_out(
     records: &Path,
     seed: u64,
+    scratch: &Path,
     training: &mut dyn Write,
     validation: &mut dyn Write,
 ) -> io::Result<Option<Split>> {
-    let mut sorter = Sorter::new(folder_of(records));
+    let mut sorter = Sorter::new(scratch);
     let mut quotas = Quotas::default();
     each_line(records, |line| {
         let identity = Identity::of(line);
@@ -176,9 +172,8 @@ impl Quotas {
 }
 
 /// How many of the canonical records in `validation` are also in `training`.
-/// Temporary files go beside `training`.
-pub fn overlap(training: &Path, validation: &Path) -> io::Result<u64> {
-    let mut sorter = Sorter::new(folder_of(training));
+pub fn overlap(training: &Path, validation: &Path, scratch: &Path) -> io::Result<u64> {
+    let mut sorter = Sorter::new(scratch);
     for (side, path) in [(0, training), (1, validation)] {
         each_line(path, |line| {
             let [prompt, whole] = Identity::of(line).hashes(0);

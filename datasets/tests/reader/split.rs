@@ -14,9 +14,14 @@ fn stored(file: impl AsRef<[u8]>) -> NamedTempFile {
 /// The training and validation records, which together are all of the file's.
 pub fn hold_out(file: impl AsRef<[u8]>, seed: u64) -> Option<[Vec<Value>; 2]> {
     let (records, mut training, mut validation) = (stored(file), Vec::new(), Vec::new());
-    let Some(split) =
-        tunery_datasets::hold_out(records.path(), seed, &mut training, &mut validation).unwrap()
-    else {
+    let Some(split) = tunery_datasets::hold_out(
+        records.path(),
+        seed,
+        &std::env::temp_dir(),
+        &mut training,
+        &mut validation,
+    )
+    .unwrap() else {
         assert!(training.is_empty() && validation.is_empty());
         return None;
     };
@@ -90,7 +95,8 @@ fn records_that_share_a_prompt_stay_together() {
 #[test]
 fn overlap_counts_validation_records_that_training_has() {
     let overlap = |training: &[u8], validation: &[u8]| {
-        tunery_datasets::overlap(stored(training).path(), stored(validation).path()).unwrap()
+        tunery_datasets::overlap(stored(training).path(), stored(validation).path(), &std::env::temp_dir())
+            .unwrap()
     };
     assert_eq!(overlap(b"text,label\na,1\nb,1\nb,1\n", b"label;text\n1;b\n1;b\n2;a\n1;c\n"), 2);
     // Images are the same by content, not by name.

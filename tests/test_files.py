@@ -149,7 +149,9 @@ def test_limits_are_settings_and_deleted_bytes_leave_storage(tmp_path, postgres,
         too_large = {"bytes": 5001, "filename": "a", "purpose": "fine-tune"}
         client.refusal(413, "POST", "/v1/uploads", json=too_large)
         long = client.upload([*pairs([1]), {"prompt": "?", "completion": "x" * 1000}])
-        assert "Line 2" in long.status_details
+        assert long.status == "error" and "Line 2" in long.status_details
+        assert client.records(long.id) == [], "a refused file gives no records"
+        dataset = client.upload(pairs([1]))
 
         twins = [client.upload(b"t" * 4321, purpose="user_data") for _ in range(2)]
         single = client.upload(b"s" * 1234, purpose="user_data")
@@ -158,7 +160,7 @@ def test_limits_are_settings_and_deleted_bytes_leave_storage(tmp_path, postgres,
             client.openai.files.delete(file.id)
         until(lambda: 1234 not in s3.sizes(setup.bucket))
         assert client.openai.files.content(twins[1].id).content == b"t" * 4321
-        assert client.records(long.id) == pairs([1])
+        assert client.records(dataset.id) == pairs([1])
 
 
 def test_damaged_storage_is_never_passed_off_as_the_file(up, client):

@@ -89,7 +89,6 @@ def test_parts_go_straight_to_s3(service, s3):
     parts = client.get(f"/v1/uploads/{upload['id']}")["direct_parts"]
     assert [part["bytes"] for part in parts] == [5 * MIB, 5 * MIB, MIB]
     assert parts[0]["url"].startswith(s3.env["AWS_ENDPOINT_URL"])
-    assert put({**parts[0], "bytes": 6 * MIB}, content).status_code == 403, "a part's size is signed"
     with ThreadPoolExecutor() as pool:
         etags = list(pool.map(lambda part: put(part, content).headers["etag"], parts))
 
@@ -98,6 +97,15 @@ def test_parts_go_straight_to_s3(service, s3):
     file = client.settled(client.post(complete, part_ids=etags)["file"]["id"])
     assert (file.status, file.sha256) == ("processed", hashlib.sha256(content).hexdigest())
     assert client.openai.files.content(file.id).content == content
+
+
+def test_a_direct_upload_of_more_than_was_declared_is_refused(service):
+    upload = begin_direct(service.client, 10)
+    etag = put({**upload["direct_parts"][0], "bytes": 11}, b"x" * 11).headers["etag"]
+    error = service.client.refusal(
+        400, "POST", f"/v1/uploads/{upload['id']}/complete", json={"part_ids": [etag]}
+    )
+    assert "11 bytes" in error["message"]
 
 
 def test_abandoned_cancelled_and_joined_parts_are_cleaned_away(tmp_path, postgres, s3):

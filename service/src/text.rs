@@ -16,7 +16,7 @@ pub fn check_length(param: &str, text: &str, max: usize) -> Result<()> {
     }
 }
 
-/// PostgreSQL cannot store NUL, and a traceback or a column name may hold one.
+/// PostgreSQL cannot store NUL, and a traceback or a record may hold one.
 pub fn storable(text: &str) -> String {
     text.replace('\0', "\u{fffd}")
 }

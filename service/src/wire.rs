@@ -19,7 +19,7 @@ pub struct Timestamp(#[serde(with = "chrono::serde::ts_seconds")] pub DateTime<U
 
 /// Declares the type of a resource's constant `object` field.
 macro_rules! object_tag {
-    ($name:ident = $tag:literal) => {
+    ($name:ident = $tag:tt) => {
         #[derive(Clone, Copy, Debug, Default, serde::Serialize, utoipa::ToSchema)]
         pub enum $name {
             #[default]

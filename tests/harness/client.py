@@ -31,9 +31,8 @@ def check_against_openapi(response):
     if response.is_success:
         route = next(route for route in ROUTES if re.fullmatch(pattern(route), path))
         schema = DOCUMENT["paths"][route][method]["responses"]["200"]["content"]["application/json"]["schema"]
-    jsonschema.Draft202012Validator({**schema, "components": DOCUMENT["components"]}).validate(
-        response.json()
-    )
+    validator = jsonschema.Draft202012Validator({**schema, "components": DOCUMENT["components"]})
+    validator.validate(response.json())
 
 
 def jsonl(records):

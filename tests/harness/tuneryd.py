@@ -127,7 +127,8 @@ class Apart:
     def new_worker(self, slurm, name="worker", profile="", ready="the worker is connected", **settings):
         path = self.folder / f"{name}.toml"
         path.write_text(
-            f'url = "{self.client.url}"\nwork_dir = "{self.folder / name} files"\nnode_address = "127.0.0.1"\n'
+            f'url = "{self.client.url}"\nwork_dir = "{self.folder / name} files"\n'
+            'node_address = "127.0.0.1"\n'
             f"slurm.poll_seconds = 0.3\nslurm.file_grace_seconds = 3\n{profile}"
         )
         settings = {"TUNERY_CLUSTER_TOKEN": self.token, **slurm.env, **self._hub, **settings}

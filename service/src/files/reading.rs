@@ -64,7 +64,12 @@ impl Service {
             let mut writer = BufWriter::with_capacity(BUFFER_BYTES, Indexed::new(&records.0));
             let report = tunery_datasets::read(&source.path(), &options, &mut writer)?;
             writer.flush()?;
-            let offsets = writer.into_parts().0.offsets;
+            let mut offsets = writer.into_parts().0.offsets;
+            // What was written before a file was refused is only a part of it.
+            if report.refusal().is_some() {
+                records.0.set_len(0)?;
+                offsets.clear();
+            }
             std::io::Result::Ok((report, offsets, records))
         });
         let (report, offsets, records) = parsing.await.map_err(|_| {
@@ -84,7 +89,6 @@ impl Service {
         details: Option<&str>,
         read: Option<&Reading>,
     ) -> Result<()> {
-        let report = read.map(|read| serde_json::to_value(&read.report)).transpose()?;
         let mut tx = self.db().begin().await?;
         sqlx::query(
             "UPDATE files SET status = $2, status_details = $3, report = $4, records_blob_id = $5, record_offsets = $6
@@ -93,7 +97,7 @@ impl Service {
         .bind(id)
         .bind(status)
         .bind(details.map(text::storable))
-        .bind(report.map(text::storable_json).map(Json))
+        .bind(read.map(|read| Json(&read.report)))
         .bind(read.map(|read| read.records.id))
         .bind(read.map(|read| &read.offsets))
         .execute(&mut *tx)

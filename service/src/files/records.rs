@@ -93,8 +93,9 @@ impl Service {
 
     pub(crate) async fn overlap(&self, training: &Blob, validation: &Blob) -> Result<u64> {
         let (training, validation) = (self.spool_blob(training).await?, self.spool_blob(validation).await?);
+        let scratch = self.settings.scratch_dir.clone();
         Ok(tokio::task::spawn_blocking(move || {
-            tunery_datasets::overlap(&training.path(), &validation.path())
+            tunery_datasets::overlap(&training.path(), &validation.path(), &scratch)
         })
         .await??)
     }

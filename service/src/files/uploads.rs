@@ -189,10 +189,8 @@ impl Service {
             let total = row.upload.bytes as u64;
             for (number, offset) in (1..).zip((0..total).step_by(part_bytes as usize)) {
                 let bytes = part_bytes.min(total - offset);
-                let url = self
-                    .storage
-                    .sign_part(key, multipart_id, number, bytes, self.settings.upload_idle)
-                    .await?;
+                let url =
+                    self.storage.sign_part(key, multipart_id, number, self.settings.upload_idle).await?;
                 direct_parts.push(DirectPart { offset, bytes, url: url.into() });
             }
         }

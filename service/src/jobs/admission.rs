@@ -21,9 +21,10 @@ pub(super) struct Datasets {
 }
 
 pub(super) struct Dataset {
-    pub valid_records: u64,
+    pub count: u64,
     records: Blob,
-    skipped: Option<String>,
+    /// Sentences on the records that are left out.
+    skipped: Vec<String>,
 }
 
 impl Datasets {
@@ -60,14 +61,17 @@ impl Dataset {
                  completions. If that is a misreading, set a mapping with POST /v1/files/{id}/mapping."
             ));
         }
-        let skipped = files::invalid_records(report);
-        if let Some(invalid) = skipped.as_ref().filter(|_| !spec.skip_invalid_records) {
+        let invalid = files::invalid_records(report);
+        if let Some(invalid) = invalid.as_ref().filter(|_| !spec.skip_invalid_records) {
             return refuse(&format!(
                 "{invalid} GET /v1/files/{id}/report lists them. Mend the file, or set `skip_invalid_records`."
             ));
         }
+        let undesirable = (report.undesirable_records > 0)
+            .then(|| format!("{} records are marked as answers to avoid.", report.undesirable_records));
+        let skipped = invalid.into_iter().chain(undesirable).collect();
         Ok(Some(Self {
-            valid_records: report.valid_records,
+            count: report.usable_records(),
             records: Blob::load(&mut **tx, records).await?,
             skipped,
         }))
@@ -99,14 +103,14 @@ impl Service {
 
         let mut notes = Vec::new();
         for (name, dataset) in [("training", Some(&training)), ("validation", validation.as_ref())] {
-            if let Some(invalid) = dataset.and_then(|dataset| dataset.skipped.as_ref()) {
-                notes.push((Level::Warn, format!("Skipping part of the {name} file: {invalid}")));
+            for why in dataset.into_iter().flat_map(|dataset| &dataset.skipped) {
+                notes.push((Level::Warn, format!("Skipping part of the {name} file: {why}")));
             }
         }
         let (mut training_records, mut validation_records) = (training.records, None);
         if let Some(validation) = validation {
             let (shared, all) =
-                (self.overlap(&training_records, &validation.records).await?, validation.valid_records);
+                (self.overlap(&training_records, &validation.records).await?, validation.count);
             if shared > 0 {
                 let warning =
                     "validation records are also in the training file, so validation will flatter the model.";
@@ -128,7 +132,7 @@ impl Service {
         let mut job = JobRow::lock(&mut tx, id).await?;
         if job.awaits_admission(&mut tx).await? {
             let spec = &mut job.spec;
-            spec.hyperparameters.get_or_insert_with(|| spec.choices.resolve(training.valid_records));
+            spec.hyperparameters.get_or_insert_with(|| spec.choices.resolve(training.count));
             sqlx::query("UPDATE jobs SET spec = $2 WHERE id = $1")
                 .bind(id)
                 .bind(Json(&spec))
@@ -160,11 +164,11 @@ impl Service {
 
     async fn hold_out(&self, job: &JobRow, records: &Blob) -> Result<Option<(Split, Blob, Blob)>> {
         let (all, kept, held) = (self.spool_blob(records).await?, self.scratch()?, self.scratch()?);
-        let seed = job.spec.seed.into();
+        let (seed, scratch) = (job.spec.seed.into(), self.settings.scratch_dir.clone());
         let splitting = move || -> std::io::Result<Option<(Split, Scratch, Scratch)>> {
             let mut writers = [&kept.0, &held.0].map(|file| BufWriter::with_capacity(BUFFER_BYTES, file));
             let [training, validation] = &mut writers;
-            let split = tunery_datasets::hold_out(&all.path(), seed, training, validation)?;
+            let split = tunery_datasets::hold_out(&all.path(), seed, &scratch, training, validation)?;
             writers.into_iter().try_for_each(|mut writer| writer.flush())?;
             Ok(split.map(|split| (split, kept, held)))
         };

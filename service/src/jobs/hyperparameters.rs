@@ -133,6 +133,22 @@ impl Choices {
     }
 }
 
+impl From<Hyperparameters> for Choices {
+    fn from(resolved: Hyperparameters) -> Self {
+        let Lora { rank, alpha, dropout } = resolved.lora;
+        Self {
+            n_epochs: Some(resolved.n_epochs),
+            batch_size: Some(resolved.batch_size),
+            learning_rate: Some(resolved.learning_rate),
+            learning_rate_multiplier: Some(resolved.learning_rate_multiplier),
+            max_steps: resolved.max_steps,
+            max_length: Some(resolved.max_length),
+            checkpoint_every_steps: resolved.checkpoint_every_steps,
+            lora: Some(LoraChoices { rank: Some(rank), alpha: Some(alpha), dropout: Some(dropout) }),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use serde_json::json;
@@ -159,7 +175,7 @@ mod tests {
         ] {
             for records in [1, 10, 5000] {
                 let resolved = choices(asked.clone()).resolve(records);
-                let echo = choices(serde_json::to_value(&resolved).unwrap());
+                let echo = choices(serde_json::to_value(Choices::from(resolved.clone())).unwrap());
                 echo.check("hyperparameters").unwrap();
                 assert_eq!(echo.resolve(records), resolved);
             }

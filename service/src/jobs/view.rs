@@ -4,10 +4,14 @@ use std::collections::BTreeMap;
 
 use serde::Serialize;
 use sqlx::{FromRow, types::Json};
-use tunery_protocol::fine_tune::{Hyperparameters, MethodType, Resources};
+use tunery_protocol::fine_tune::Resources;
 use utoipa::ToSchema;
 
-use super::{FineTune, JobError, JobStatus, hyperparameters::Choices, request::Priority};
+use super::{
+    FineTune, JobError, JobStatus,
+    hyperparameters::Choices,
+    request::{Method, MethodSettings, Priority},
+};
 use crate::{
     Result, Service,
     access::Caller,
@@ -40,8 +44,9 @@ pub struct Job {
     pub dry_run: bool,
     pub skip_invalid_records: bool,
     pub hold_out: bool,
-    pub method: JobMethod,
-    pub hyperparameters: JobHyperparameters,
+    /// With every default resolved, once the training file has been read.
+    pub method: Method,
+    pub hyperparameters: Choices,
     pub compute: JobCompute,
     /// What preparation found: token counts, and the records that were cut or dropped.
     #[schema(value_type = Option<Object>)]
@@ -52,27 +57,6 @@ pub struct Job {
     pub error: Option<JobError>,
     pub created_at: Timestamp,
     pub finished_at: Option<Timestamp>,
-}
-
-#[derive(Debug, Serialize, ToSchema)]
-pub struct JobMethod {
-    pub r#type: MethodType,
-    #[schema(inline)]
-    pub supervised: JobMethodSettings,
-}
-
-#[derive(Debug, Serialize, ToSchema)]
-pub struct JobMethodSettings {
-    pub hyperparameters: JobHyperparameters,
-}
-
-/// Resolved, or as they were asked for while the training file is still being read.
-#[derive(Clone, Debug, Serialize, ToSchema)]
-#[serde(untagged)]
-pub enum JobHyperparameters {
-    Resolved(Hyperparameters),
-    #[schema(value_type = Object)]
-    Asked(Choices),
 }
 
 #[derive(Debug, Serialize, ToSchema)]
@@ -137,9 +121,7 @@ impl From<Row> for Job {
             Some(detail) => detail,
             None => row.status_detail,
         };
-        let hyperparameters = spec
-            .hyperparameters
-            .map_or(JobHyperparameters::Asked(spec.choices), JobHyperparameters::Resolved);
+        let hyperparameters = spec.hyperparameters.map_or(spec.choices, Choices::from);
         Self {
             id: row.id,
             object: JobTag::Tag,
@@ -158,9 +140,9 @@ impl From<Row> for Job {
             dry_run: spec.dry_run,
             skip_invalid_records: spec.skip_invalid_records,
             hold_out: spec.hold_out,
-            method: JobMethod {
+            method: Method {
                 r#type: spec.method,
-                supervised: JobMethodSettings { hyperparameters: hyperparameters.clone() },
+                supervised: Some(MethodSettings { hyperparameters: Some(hyperparameters.clone()) }),
             },
             hyperparameters,
             compute: JobCompute { cluster: row.cluster, priority: row.priority, resources: row.resources.0 },

@@ -8,7 +8,7 @@ use object_store::{
     aws::AmazonS3,
     multipart::{MultipartStore, PartId},
     path::Path,
-    signer::{HeaderName, Method, SignedUrlOptions, Signer},
+    signer::{Method, SignedUrlOptions, Signer},
 };
 use url::Url;
 
@@ -41,18 +41,9 @@ impl Storage {
         Ok(self.s3()?.create_multipart(&self.path(key)).await?)
     }
 
-    /// The part's length is signed, so a client cannot store more than it declared.
-    pub async fn sign_part(
-        &self,
-        key: &str,
-        id: &str,
-        number: u32,
-        bytes: u64,
-        valid: Duration,
-    ) -> Result<Url> {
+    pub async fn sign_part(&self, key: &str, id: &str, number: u32, valid: Duration) -> Result<Url> {
         let options = SignedUrlOptions::new()
-            .with_query([("partNumber", number.to_string()), ("uploadId", id.to_owned())])
-            .with_signed_header(HeaderName::from_static("content-length"), bytes.into());
+            .with_query([("partNumber", number.to_string()), ("uploadId", id.to_owned())]);
         Ok(self.s3()?.signed_url_opts(Method::PUT, &self.path(key), valid, &options).await?)
     }
 

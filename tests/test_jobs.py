@@ -56,7 +56,7 @@ def test_models_are_listed_and_belong_to_their_project(up, tuned):
 
     stranger = up.client.in_new_project()
     assert name not in {model.id for model in stranger.openai.models.list()}
-    with pytest.raises(openai.NotFoundError, match="model_not_found"):
+    with pytest.raises(openai.NotFoundError, match="No model ft:"):
         stranger.ask(name, "Sky?")
     for below in [
         "",
@@ -74,7 +74,7 @@ def test_models_are_listed_and_belong_to_their_project(up, tuned):
 
 def test_the_engines_refusals_reach_the_client(tuned):
     client, job = tuned
-    with pytest.raises(openai.BadRequestError, match="context_length_exceeded"):
+    with pytest.raises(openai.BadRequestError, match="context is 1024 tokens"):
         client.ask(job["fine_tuned_model"], "long " * 1000)
     with pytest.raises(openai.BadRequestError, match="logit_bias"):
         client.ask(job["fine_tuned_model"], "Sky?", logit_bias={"7": 5})

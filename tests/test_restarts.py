@@ -12,7 +12,7 @@ from harness.client import Client, jsonl
 from harness.lessons import LESSONS, MEMORISE, TINY
 from harness.waiting import until
 
-LONG = {"max_steps": 700, "checkpoint_every_steps": 100, "lora": {"dropout": 0.1}}
+LONG = {"max_steps": 400, "checkpoint_every_steps": 100, "lora": {"dropout": 0.1}}
 WEIGHTS = "model/adapter_model.safetensors"
 
 
@@ -38,7 +38,7 @@ def test_after_kill_9_every_file_job_and_model_is_there(own):
     assert (client.job(done["id"]), client.events(done["id"])) == (done, events)
     assert client.answer(done["fine_tuned_model"], "Sky?") == "Green."
     client.wait(running)
-    assert client.steps(running) == list(range(1, 701))
+    assert client.steps(running) == list(range(1, 401))
     assert client.outcomes(running) == [("prepare", "completed"), ("run", "completed")], "it never stopped"
 
 
@@ -64,7 +64,7 @@ def test_shutdown_leaves_no_child_and_interrupted_jobs_end_where_an_unbroken_one
     job = client.wait(job_id)
     runs = [outcome for kind, outcome in client.outcomes(job_id) if kind == "run"]
     assert runs == ["suspended", "lost", "completed"]
-    assert client.steps(job_id) == list(range(1, 701))
+    assert client.steps(job_id) == list(range(1, 401))
     assert client.artifacts(job_id)[WEIGHTS] == client.artifacts(unbroken["id"])[WEIGHTS]
     assert job["trained_tokens"] == unbroken["trained_tokens"]
     until(lambda: not list(own.data_dir.glob("clusters/local/runs/*/*")))

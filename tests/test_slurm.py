@@ -18,7 +18,7 @@ def slurm_id(client, job_id):
 
 def test_cancel_frees_the_allocation_whether_running_or_pending(hpc, slurm):
     client, jobs = hpc.client, hpc.client.openai.fine_tuning.jobs
-    running = lessons.start(client, ENDLESS, compute={"gpus_per_node": 1, "cpus_per_node": 64})
+    running = lessons.start(client, ENDLESS, compute={"gpus_per_node": 1, "cpus_per_node": 1})
     until(lambda: client.steps(running))
     pending = lessons.start(client, ENDLESS, compute=WHOLE_CLUSTER)
     until(lambda: client.job(pending)["status_detail"], lambda detail: "(Resources)" in detail)

@@ -12,7 +12,14 @@ ENDLESS = {"max_steps": 1_000_000}
 
 def request(file_id, hyperparameters=None, **fields):
     method = {"type": "supervised", "supervised": {"hyperparameters": hyperparameters or {}}}
-    return {"model": TINY, "training_file": file_id, "seed": 1, "method": method, **fields}
+    # A second thread gains nothing on so small a model, and loses much when the other core is busy.
+    return {
+        "model": TINY,
+        "training_file": file_id,
+        "seed": 1,
+        "method": method,
+        "compute": {"cpus_per_node": 1},
+    } | fields
 
 
 def start(client, hyperparameters=None, records=LESSONS, **fields):

@@ -32,6 +32,7 @@ def free_port():
 def short_folder():
     """Outside pytest's folder, which is too deep for socket paths and closed to other accounts."""
     with tempfile.TemporaryDirectory(prefix="tunery-test-") as folder:
+        Path(folder).chmod(0o711)
         yield Path(folder)
 
 

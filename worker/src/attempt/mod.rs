@@ -10,6 +10,7 @@ use tokio::{
     sync::{Mutex, watch},
     time::{Instant, sleep},
 };
+use tokio_util::sync::CancellationToken;
 use tunery_protocol::{
     run_folder::{Outcome, StopRequest},
     worker::{Assignment, Ending, Progress, Work},
@@ -38,6 +39,8 @@ pub struct Attempt {
     backend: Arc<dyn Backend>,
     stop: watch::Receiver<Option<StopRequest>>,
     events_offset: Mutex<u64>,
+    /// Fires once there is nothing left to stop.
+    left_cluster: CancellationToken,
 }
 
 impl Attempt {
@@ -50,16 +53,30 @@ impl Attempt {
         let backend =
             if matches!(assignment.work, Work::Prepare(_)) { &worker.beside } else { &worker.cluster }
                 .clone();
-        Self { worker, assignment, folder, backend, stop, events_offset: Mutex::new(0) }
+        Self {
+            worker,
+            assignment,
+            folder,
+            backend,
+            stop,
+            events_offset: Mutex::new(0),
+            left_cluster: CancellationToken::new(),
+        }
     }
 
     pub async fn attend(self) {
         tokio::select! {
             () = self.see_through() => {}
             // Apart from the rest, so that a stop is acted on even while the service is away.
-            never = self.enforce_stops() => match never {},
+            Some(never) = self.left_cluster.run_until_cancelled(self.enforce_stops()) => match never {},
             // A Slurm job runs on without us, and the next worker picks it up.
-            () = self.worker.shutdown.cancelled(), if !self.backend.runs_children() => {}
+            () = self.worker.shutdown.cancelled(), if !self.backend.runs_children() => return,
+        }
+        // A last write, by Slurm or by a stop request, can make the first try fail.
+        if self.folder.remove().await.is_err()
+            && let Err(error) = self.folder.remove().await
+        {
+            tracing::warn!(%error, "cannot remove the run folder");
         }
     }
 
@@ -68,7 +85,10 @@ impl Attempt {
         let mut submitted = self.assignment.submitted;
         loop {
             let result = match self.run(&mut submitted).await {
-                Ok(ending) => self.conclude(ending).await,
+                Ok(ending) => {
+                    self.left_cluster.cancel();
+                    self.conclude(ending).await
+                }
                 Err(error) => Err(error),
             };
             let Err(error) = result else { break };
@@ -83,9 +103,6 @@ impl Attempt {
             }
             tracing::warn!(error = format!("{error:#}"), "a step failed and will be repeated");
             backoff.wait().await;
-        }
-        if let Err(error) = self.folder.remove().await {
-            tracing::warn!(%error, "cannot remove the run folder");
         }
     }
 

@@ -2,26 +2,23 @@
 
 use std::collections::HashSet;
 
+use unicode_normalization::UnicodeNormalization;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::fault::{Flaw, flaw, quoted};
 use crate::image::{Picture, has_image_extension};
 
-pub struct Exhibit {
-    pub picture: Picture,
-    /// In the part of the archive that is being read.
-    pub chosen: bool,
-    /// Named by some record.
-    pub used: bool,
-}
-
 #[derive(Default)]
 pub struct Gallery {
     /// In order of place.
-    pub exhibits: Vec<Exhibit>,
-    /// The hash of each lower-case stem, with its exhibit's index; sorted.
+    pub pictures: Vec<Picture>,
+    /// For each picture, whether it is in the part of the archive that is being read.
+    chosen: Vec<bool>,
+    /// For each picture, whether some record names it.
+    used: Vec<bool>,
+    /// The hash of each folded stem, with its picture's index; sorted.
     stems: Vec<(u64, usize)>,
-    /// The lower-case names of the folders that hold images.
+    /// The folded names of the folders that hold images.
     folders: HashSet<String>,
 }
 
@@ -57,26 +54,42 @@ fn bare(path: &str) -> &str {
     if has_image_extension(path) { without_extension(path) } else { path }
 }
 
+/// macOS writes an accent apart from its letter, where a table has the two as one character.
+fn folded(name: &str) -> String {
+    if name.is_ascii() { name.to_ascii_lowercase() } else { name.to_lowercase().nfc().collect() }
+}
+
 fn parent_name(path: &str) -> String {
-    name_of(folder_of(path)).to_lowercase()
+    folded(name_of(folder_of(path)))
 }
 
 fn stem_hash(path: &str) -> u64 {
-    xxh3_64(name_of(bare(path)).to_lowercase().as_bytes())
+    xxh3_64(folded(name_of(bare(path))).as_bytes())
 }
 
 /// How many of their last parts two paths share.
 fn shared_ending(a: &str, b: &str) -> usize {
-    a.rsplit('/').zip(b.rsplit('/')).take_while(|(a, b)| a.to_lowercase() == b.to_lowercase()).count()
+    a.rsplit('/').zip(b.rsplit('/')).take_while(|(a, b)| folded(a) == folded(b)).count()
 }
 
 impl Gallery {
-    pub fn new(exhibits: Vec<Exhibit>) -> Self {
-        let mut stems: Vec<_> =
-            exhibits.iter().map(|exhibit| stem_hash(&exhibit.picture.place)).zip(0..).collect();
+    pub fn new(pictures: Vec<Picture>, chosen: Vec<bool>) -> Self {
+        let mut stems: Vec<_> = pictures.iter().map(|picture| stem_hash(&picture.place)).zip(0..).collect();
         stems.sort_unstable();
-        let folders = exhibits.iter().map(|exhibit| parent_name(&exhibit.picture.place)).collect();
-        Self { exhibits, stems, folders }
+        // Collecting would reserve room for a folder for every picture.
+        let mut folders = HashSet::new();
+        for picture in &pictures {
+            folders.insert(parent_name(&picture.place));
+        }
+        Self { used: vec![false; pictures.len()], pictures, chosen, stems, folders }
+    }
+
+    pub fn chosen(&self) -> impl Iterator<Item = &Picture> {
+        self.pictures.iter().zip(&self.chosen).filter_map(|(picture, chosen)| chosen.then_some(picture))
+    }
+
+    pub fn unused(&self) -> impl Iterator<Item = &Picture> {
+        (0..self.pictures.len()).filter(|&at| self.chosen[at] && !self.used[at]).map(|at| &self.pictures[at])
     }
 
     fn with_stem_of(&self, name: &str) -> impl Iterator<Item = usize> {
@@ -91,16 +104,14 @@ impl Gallery {
 
     /// The image that `table` calls `name`, or `None` if that is outside the part being read.
     pub fn find(&mut self, table: &str, name: &str) -> Result<Option<Picture>, Flaw> {
-        let exact =
-            |path: String| self.exhibits.binary_search_by(|exhibit| exhibit.picture.place.cmp(&path)).ok();
+        let exact = |path: String| self.pictures.binary_search_by(|picture| (*picture.place).cmp(&path)).ok();
         let beside_table = enclosed(&format!("./{}/{name}", folder_of(table)));
         let index = match beside_table.and_then(exact).or_else(|| enclosed(name).and_then(exact)) {
             Some(index) => index,
             None => self.closest(&name.replace('\\', "/"))?,
         };
-        let exhibit = &mut self.exhibits[index];
-        exhibit.used = true;
-        Ok(exhibit.chosen.then(|| exhibit.picture.clone()))
+        self.used[index] = true;
+        Ok(self.chosen[index].then(|| self.pictures[index].clone()))
     }
 
     /// Tables often give a path from the author's machine, or a name without folder or extension.
@@ -109,11 +120,11 @@ impl Gallery {
         let needed = if name.contains('/') && self.folders.contains(&parent_name(name)) { 2 } else { 1 };
         let mut matches = Vec::new();
         for index in self.with_stem_of(name) {
-            let Exhibit { picture: Picture { place, .. }, chosen, .. } = &self.exhibits[index];
+            let place = &*self.pictures[index].place;
             let place = if has_image_extension(name) { place } else { bare(place) };
             let shared = shared_ending(place, name);
             if shared >= needed {
-                matches.push((shared, *chosen, index));
+                matches.push((shared, self.chosen[index], index));
             }
         }
         matches.sort_unstable();
@@ -124,7 +135,7 @@ impl Gallery {
                 format!("Several images are called {name}. Give the folder too."),
             )),
             [.., (_, _, index)] => Ok(index),
-            [] if self.exhibits.is_empty() => Err(flaw(
+            [] if self.pictures.is_empty() => Err(flaw(
                 "missing_image",
                 format!(
                     "The image {name} is missing. Upload this file and its images together, as one zip \

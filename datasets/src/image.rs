@@ -12,7 +12,7 @@ const EXTENSIONS: &str = "jpg jpeg jpe jfif png gif bmp webp tif tiff heic heif 
 #[derive(Clone, Debug, PartialEq)]
 pub struct Picture {
     /// Where the image is in the uploaded file.
-    pub place: String,
+    pub place: Box<str>,
     /// The hash of its bytes, if it is sound.
     pub content: Result<u64, Box<Flaw>>,
 }
@@ -53,7 +53,7 @@ impl Picture {
             Ok(()) => Ok(xxh3_64(bytes)),
             Err((code, what)) => Err(Box::new(flaw(code, format!("The image {} {what}", quoted(&place))))),
         };
-        Self { place, content }
+        Self { place: place.as_str().into(), content }
     }
 }
 
@@ -85,19 +85,26 @@ fn check(bytes: &[u8], max_pixels: u64) -> Result<(), (&'static str, String)> {
     if whole && pixels > 0 { Ok(()) } else { Err(damaged()) }
 }
 
-/// Segments are walked, not searched, because a thumbnail inside one has an end marker of its own.
+/// Follows the markers to the last. Bytes that were overwritten or lost in a scan soon show as a marker
+/// that has no place there, or as a restart marker out of turn.
 fn jpeg_is_whole(bytes: &[u8]) -> bool {
-    let mut at = 2;
-    loop {
-        match bytes.get(at..) {
-            Some([0xff, 0xda, scan @ ..]) => return memmem::find(scan, b"\xff\xd9").is_some(),
-            Some([0xff, 0x01..=0xfe, high, low, ..]) => {
-                at += 2 + usize::from(u16::from_be_bytes([*high, *low]))
+    let (mut rest, mut scanned, mut restarts) = (&bytes[2..], false, 0u8);
+    while let Some(at) = memchr::memchr(0xff, rest) {
+        rest = &rest[at + 1..];
+        match *rest {
+            [0x00 | 0xff, ..] => {}
+            [0xd9, ..] => return scanned,
+            [marker @ 0xd0..=0xd7, ..] if marker - 0xd0 == restarts => restarts = (restarts + 1) % 8,
+            [0xc0..=0xc3 | 0xc5..=0xc7 | 0xc9..=0xcb | 0xcd..=0xcf, ..] if scanned => break,
+            // A segment is stepped over, because a thumbnail inside one has markers of its own.
+            [marker @ (0xc0..=0xcf | 0xda..=0xdd | 0xe0..=0xef | 0xfe), high, low, ..] => {
+                rest = rest.get(1 + usize::from(u16::from_be_bytes([high, low]))..).unwrap_or_default();
+                (scanned, restarts) = (scanned || marker == 0xda, 0);
             }
-            Some([_, ..]) => at += 1,
-            _ => return false,
+            _ => break,
         }
     }
+    false
 }
 
 fn png_is_whole(bytes: &[u8]) -> bool {
@@ -108,18 +115,17 @@ fn png_is_whole(bytes: &[u8]) -> bool {
             break;
         };
         let Some((checksum, after)) = after.split_first_chunk() else { break };
-        match &chunk[..4] {
-            b"IEND" => return has_pixels,
-            b"IDAT" => {
-                let mut crc = flate2::Crc::new();
-                crc.update(chunk);
-                if crc.sum() != u32::from_be_bytes(*checksum) {
-                    break;
-                }
-                has_pixels = true;
-            }
-            _ => {}
+        if chunk.starts_with(b"IEND") {
+            return has_pixels;
         }
+        let is_pixels = chunk.starts_with(b"IDAT");
+        let mut crc = flate2::Crc::new();
+        crc.update(chunk);
+        // Decoders pass over a bad checksum only in what follows the pixels.
+        if (is_pixels || !has_pixels) && crc.sum() != u32::from_be_bytes(*checksum) {
+            break;
+        }
+        has_pixels |= is_pixels;
         rest = after;
     }
     false

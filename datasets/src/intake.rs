@@ -4,10 +4,11 @@
 use std::io::{self, BufWriter, Write};
 use std::mem;
 
-use crate::fault::{Flaw, Stop, flaw, listed};
+use crate::fault::{Flaw, Stop, flaw, listed, quoted};
 use crate::gallery::Gallery;
-use crate::layouts::{self, Column, Facts, Plan};
+use crate::layouts::{self, Column, Facts, Field, Plan};
 use crate::report::{NAME_CHARS, Place, shorten};
+use crate::splits::{RowFilter, TRAIN, split_called};
 use crate::tally::Tally;
 use crate::value::Value;
 use crate::{Layout, Mapping, Options, Report, Severity};
@@ -22,6 +23,9 @@ pub struct Intake<'a> {
     pub report: Report,
     /// The images of the archive being read.
     pub gallery: Gallery,
+    /// The mapping's `folder` matched paths of an archive.
+    pub found_folder: bool,
+    rows: RowFilter,
     place: Place,
     out: BufWriter<&'a mut dyn Write>,
     tally: Tally,
@@ -34,12 +38,14 @@ pub struct Intake<'a> {
 }
 
 impl<'a> Intake<'a> {
-    pub fn new(options: &'a Options, mapping: &'a Mapping, out: &'a mut dyn Write) -> Self {
+    pub fn new(options: &'a Options, mapping: &'a Mapping, rows: RowFilter, out: &'a mut dyn Write) -> Self {
         Self {
             options,
             mapping,
             report: Report::default(),
             gallery: Gallery::default(),
+            found_folder: false,
+            rows,
             place: Place::default(),
             out: BufWriter::with_capacity(256 << 10, out),
             tally: Tally::new(&options.scratch),
@@ -107,6 +113,14 @@ impl<'a> Intake<'a> {
             Column::survey(sample.iter().filter_map(|(_, record)| record.as_ref().ok()), &self.gallery);
         for column in &columns {
             self.is_new_key(&column.name);
+        }
+        if let Some(column) = columns.iter().find(|column| column.is_garbled) {
+            let message = format!(
+                "{} has letters such as â€™ or Ã©, as UTF-8 has once it was opened in another encoding and \
+                 saved. They would be learnt as they are. Export the original again.",
+                quoted(&column.name)
+            );
+            self.warn(None, "garbled_text", message);
         }
         if !columns.is_empty() {
             match layouts::plan(&columns, self.mapping) {
@@ -178,7 +192,7 @@ impl<'a> Intake<'a> {
             }
             (Ok(_), None) => Err(flaw("missing_field", "The record is empty. Fill it in or remove it.")),
         };
-        if facts.as_ref().is_ok_and(|facts| facts.in_other_split) {
+        if facts.as_ref().is_ok_and(|facts| facts.in_other_split) || !self.is_of_wanted_split(&record) {
             return Ok(());
         }
         self.report.records += 1;
@@ -191,6 +205,37 @@ impl<'a> Intake<'a> {
             Err(flaw) => self.report.note(Severity::Error, &self.place, flaw),
         }
         Ok(())
+    }
+
+    fn is_of_wanted_split(&mut self, record: &Result<Value, Flaw>) -> bool {
+        match (record, &self.plan) {
+            (Ok(record), Some(plan)) if plan.has(Field::Split) => {
+                self.rows.admits(plan.find(Field::Split, record).as_deref().and_then(Value::scalar))
+            }
+            _ => true,
+        }
+    }
+
+    /// The split that the mapping asks for, unless the archive's paths have answered for it.
+    fn split_asked_of_rows(&self) -> Option<&'static str> {
+        self.mapping.part().filter(|_| !self.found_folder).and_then(split_called)
+    }
+
+    pub fn passed_over_its_only_split(&self) -> bool {
+        self.rows.met_only_another() && self.report.valid_records == 0 && self.split_asked_of_rows().is_none()
+    }
+
+    fn report_splits(&mut self) {
+        let is_missing =
+            self.split_asked_of_rows().is_some_and(|split| split != TRAIN) && !self.rows.found_wanted();
+        match self.rows.account() {
+            Some(account) if is_missing || self.report.records == 0 => self.ask(&account),
+            Some(account) => self.report.warn("partly_read", account),
+            None if is_missing => {
+                self.ask("The mapping's `folder` matches nothing: the file has no such split. Leave it out.")
+            }
+            None => {}
+        }
     }
 
     /// A key may first appear long after the records that the plan was made from.
@@ -224,6 +269,9 @@ impl<'a> Intake<'a> {
     pub fn finish(mut self, outcome: Result<(), Stop>) -> io::Result<Report> {
         // What was read before a refusal still shows the user what the file was taken for.
         let settled = self.settle();
+        if outcome.is_ok() && settled.is_ok() {
+            self.report_splits();
+        }
         for stop in [outcome, settled].into_iter().filter_map(Result::err) {
             match stop {
                 Stop::Io(error) => return Err(error),

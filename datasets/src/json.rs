@@ -7,6 +7,8 @@
 use std::borrow::Cow;
 use std::fmt::Write;
 
+use wide::u8x16;
+
 use crate::value::Value;
 
 const MAX_DEPTH: usize = 100;
@@ -26,49 +28,72 @@ pub enum Error {
 
 /// The value at the start of `text`, and the bytes it took.
 pub fn parse_prefix(text: &str) -> Result<(Value<'_>, usize), Error> {
-    let mut parser = Parser { text, at: 0, values: 0 };
-    let value = parser.value(0)?;
+    let mut parser = Parser { text, at: 0, values: 0, in_cell: false };
+    let mut value = Value::Null;
+    parser.value(0, &mut value)?;
     Ok((value, parser.at))
 }
 
 pub fn parse(text: &str) -> Option<Value<'_>> {
-    let (value, used) = parse_prefix(text).ok()?;
-    text[used..].trim().is_empty().then_some(value)
+    Parser { text, at: 0, values: 0, in_cell: false }.whole()
+}
+
+fn parse_cell(text: &str) -> Option<Value<'_>> {
+    Parser { text, at: 0, values: 0, in_cell: true }.whole()
 }
 
 /// Tables hold lists and objects as text. This gives them back their shape.
 pub fn structured<'v>(value: &'v Value<'v>) -> Cow<'v, Value<'v>> {
     match value {
         Value::Text(text) if text.trim_start().starts_with(['[', '{']) => {
-            parse(text).map_or(Cow::Borrowed(value), Cow::Owned)
+            parse_cell(text).map_or(Cow::Borrowed(value), Cow::Owned)
         }
         _ => Cow::Borrowed(value),
     }
 }
 
 /// The length of the run of bytes that are not `quote`, a backslash or a control character.
+#[inline(always)]
 fn plain_run(bytes: &[u8], quote: u8) -> usize {
-    const ONES: u64 = u64::MAX / 255;
-    let below = |word: u64, limit: u8| word.wrapping_sub(ONES * u64::from(limit)) & !word;
-    let (words, tail) = bytes.as_chunks::<8>();
-    for (index, word) in words.iter().enumerate() {
-        let word = u64::from_le_bytes(*word);
-        let equal = |byte: u8| below(word ^ (ONES * u64::from(byte)), 1);
-        let found = (below(word, 0x20) | equal(quote) | equal(b'\\')) & (ONES << 7);
-        if found != 0 {
-            return index * 8 + found.trailing_zeros() as usize / 8;
+    let first_in = |block: &[u8; 16]| {
+        let block = u8x16::from_array(*block);
+        let is = |byte| block.simd_eq(u8x16::splat(byte));
+        let found = (is(quote) | is(b'\\') | block.simd_eq(block & u8x16::splat(0x1f))).to_bitmask();
+        (found != 0).then(|| found.trailing_zeros() as usize)
+    };
+    for (index, block) in bytes.as_chunks().0.iter().enumerate() {
+        if let Some(at) = first_in(block) {
+            return index * 16 + at;
         }
     }
-    words.len() * 8 + tail.iter().take_while(|&&b| b >= 0x20 && b != quote && b != b'\\').count()
+    match bytes.last_chunk() {
+        // This block overlaps the one before, in which nothing was found.
+        Some(block) => first_in(block).map_or(bytes.len(), |at| bytes.len() - 16 + at),
+        None => bytes.iter().take_while(|&&b| b >= 0x20 && b != quote && b != b'\\').count(),
+    }
+}
+
+/// The slot holds null, which need not be dropped.
+#[inline(always)]
+fn fill<'a>(slot: &mut Value<'a>, value: Value<'a>) {
+    std::mem::forget(std::mem::replace(slot, value));
 }
 
 struct Parser<'a> {
     text: &'a str,
     at: usize,
     values: usize,
+    /// NumPy prints a list of objects with line breaks for commas, and pandas saves that in cells.
+    in_cell: bool,
 }
 
 impl<'a> Parser<'a> {
+    fn whole(mut self) -> Option<Value<'a>> {
+        let mut value = Value::Null;
+        self.value(0, &mut value).ok()?;
+        self.text[self.at..].trim().is_empty().then_some(value)
+    }
+
     fn wrong<T>(&self, cause: &'static str) -> Result<T, Error> {
         Err(Error::Syntax { at: self.at, cause })
     }
@@ -77,6 +102,7 @@ impl<'a> Parser<'a> {
         self.text.as_bytes().get(self.at).copied().ok_or(Error::Incomplete)
     }
 
+    #[inline(always)]
     fn token(&mut self) -> Result<u8, Error> {
         loop {
             match self.byte()? {
@@ -86,26 +112,34 @@ impl<'a> Parser<'a> {
         }
     }
 
-    fn value(&mut self, depth: usize) -> Result<Value<'a>, Error> {
+    /// Values are built where they will stay: handing them up took a third of the parser's time.
+    #[inline(always)]
+    fn value(&mut self, depth: usize, slot: &mut Value<'a>) -> Result<(), Error> {
         self.values += 1;
         if self.values > MAX_VALUES {
             return Err(Error::TooManyValues);
         }
         match self.token()? {
-            b'{' | b'[' if depth == MAX_DEPTH => self.wrong("brackets are nested more than 100 deep"),
-            b'{' => self.object(depth),
-            b'[' => self.list(depth),
-            quote @ (b'"' | b'\'') => self.string(quote).map(Value::Text),
-            _ => self.word(),
+            b'{' | b'[' if depth == MAX_DEPTH => self.wrong("brackets are nested more than 100 deep")?,
+            b'{' => self.object(depth, slot)?,
+            b'[' => self.list(depth, slot)?,
+            quote @ (b'"' | b'\'') => match self.plain_string(quote) {
+                Some(text) => fill(slot, Value::text(text)),
+                None => fill(slot, Value::text(self.escaped_string(quote)?)),
+            },
+            _ => fill(slot, self.word()?),
         }
+        Ok(())
     }
 
     /// Steps over the opening bracket or a comma; false once it has stepped over `close`.
+    #[inline(always)]
     fn next_item(&mut self, first: bool, close: u8) -> Result<bool, Error> {
         match self.token()? {
             _ if first => self.at += 1,
             b',' => self.at += 1,
             byte if byte == close => {}
+            b'{' if self.in_cell && self.text[..self.at].ends_with("}\n ") => {}
             _ => {
                 return self.wrong(
                     "a comma or a closing bracket is missing, or a quote inside a text is not escaped",
@@ -117,32 +151,38 @@ impl<'a> Parser<'a> {
         Ok(!closed)
     }
 
-    fn list(&mut self, depth: usize) -> Result<Value<'a>, Error> {
-        let mut items = Vec::new();
+    fn list(&mut self, depth: usize, slot: &mut Value<'a>) -> Result<(), Error> {
+        let mut items = Vec::with_capacity(4);
         while self.next_item(items.is_empty(), b']')? {
-            items.push(self.value(depth + 1)?);
+            self.value(depth + 1, items.push_mut(Value::Null))?;
         }
-        Ok(Value::List(items))
+        fill(slot, Value::List(items));
+        Ok(())
     }
 
-    fn object(&mut self, depth: usize) -> Result<Value<'a>, Error> {
-        let mut entries: Vec<(Cow<'a, str>, Value<'a>)> = Vec::new();
+    fn object(&mut self, depth: usize, slot: &mut Value<'a>) -> Result<(), Error> {
+        let mut entries: Vec<(Cow<'a, str>, Value<'a>)> = Vec::with_capacity(2);
         while self.next_item(entries.is_empty(), b'}')? {
             let quote @ (b'"' | b'\'') = self.byte()? else {
                 return self.wrong("a key in straight quotes was expected");
             };
-            let key = self.string(quote)?;
+            match self.plain_string(quote) {
+                Some(key) => entries.push((key.into(), Value::Null)),
+                None => entries.push((self.escaped_string(quote)?.into(), Value::Null)),
+            }
+            let ((key, value), earlier) = entries.split_last_mut().expect("an entry was just added");
             // Only the first keys are compared, which keeps huge objects linear.
-            if entries.iter().take(32).any(|(earlier, _)| *earlier == key) {
+            if earlier.iter().take(32).any(|(other, _)| other == key) {
                 return self.wrong("an object has the same key twice");
             }
             if self.token()? != b':' {
                 return self.wrong("a colon is missing after a key");
             }
             self.at += 1;
-            entries.push((key, self.value(depth + 1)?));
+            self.value(depth + 1, value)?;
         }
-        Ok(Value::Object(entries))
+        fill(slot, Value::Object(entries));
+        Ok(())
     }
 
     fn word(&mut self) -> Result<Value<'a>, Error> {
@@ -162,9 +202,22 @@ impl<'a> Parser<'a> {
         Ok(value)
     }
 
-    fn string(&mut self, quote: u8) -> Result<Cow<'a, str>, Error> {
+    /// The string that starts here, if it needs no unescaping.
+    #[inline(always)]
+    fn plain_string(&mut self, quote: u8) -> Option<&'a str> {
+        let rest = &self.text[self.at + 1..];
+        let length = plain_run(rest.as_bytes(), quote);
+        (rest.as_bytes().get(length) == Some(&quote)).then(|| {
+            self.at += length + 2;
+            &rest[..length]
+        })
+    }
+
+    fn escaped_string(&mut self, quote: u8) -> Result<String, Error> {
         self.at += 1;
-        let mut unescaped = String::new();
+        // Room for the text up to the next quote is nearly always room for it all.
+        let room = memchr::memchr(quote, &self.text.as_bytes()[self.at..]).unwrap_or(0);
+        let mut unescaped = String::with_capacity(room);
         loop {
             let start = self.at;
             self.at += plain_run(&self.text.as_bytes()[start..], quote);
@@ -174,15 +227,15 @@ impl<'a> Parser<'a> {
                 return self.wrong("the line ends inside a text; write a line break as \\n");
             }
             self.at += 1;
-            if byte == quote {
-                return Ok(if unescaped.is_empty() { run.into() } else { (unescaped + run).into() });
-            }
-            unescaped.reserve(run.len() + 256);
             unescaped.push_str(run);
+            if byte == quote {
+                return Ok(unescaped);
+            }
             unescaped.push(if byte == b'\\' { self.escape()? } else { byte.into() });
         }
     }
 
+    #[inline(always)]
     fn escape(&mut self) -> Result<char, Error> {
         let letter = self.byte()?;
         self.at += 1;

@@ -15,6 +15,7 @@ mod report;
 mod slice;
 mod sorter;
 mod split;
+mod splits;
 mod tally;
 mod value;
 
@@ -29,6 +30,7 @@ pub use split::{Split, hold_out, overlap};
 use crate::fault::Stop;
 use crate::intake::Intake;
 use crate::slice::Slice;
+use crate::splits::{ALL, RowFilter};
 
 /// Reads a user's file and writes its usable records to `records` as canonical JSONL.
 ///
@@ -37,10 +39,16 @@ use crate::slice::Slice;
 pub fn read(source: &Path, options: &Options, records: &mut dyn Write) -> io::Result<Report> {
     let source = Slice::whole(File::open(source)?)?;
     let mapping = options.mapping.clone().unwrap_or_default();
-    let mut intake = Intake::new(options, &mapping, records);
-    let outcome = match mapping.check() {
-        Ok(()) => containers::read(source, &mut intake),
-        Err(mistake) => Err(Stop::refuse("invalid_mapping", mistake)),
-    };
+    let mut intake = Intake::new(options, &mapping, RowFilter::new(mapping.part()), records);
+    if let Err(mistake) = mapping.check() {
+        return intake.finish(Err(Stop::refuse("invalid_mapping", mistake)));
+    }
+    let mut outcome = containers::read(source.clone(), &mut intake);
+    // Only at its end does a file turn out to be, say, a validation set that says so in every row.
+    if outcome.is_ok() && intake.passed_over_its_only_split() {
+        drop(intake);
+        intake = Intake::new(options, &mapping, RowFilter::new(Some(ALL)), records);
+        outcome = containers::read(source, &mut intake);
+    }
     intake.finish(outcome)
 }

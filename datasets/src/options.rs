@@ -121,6 +121,10 @@ impl Mapping {
         Ok(())
     }
 
+    pub(crate) fn part(&self) -> Option<&str> {
+        self.folder.as_deref().map(|folder| folder.trim_matches('/'))
+    }
+
     pub(crate) fn delimiter_byte(&self) -> Option<u8> {
         match self.delimiter.as_ref()?.as_bytes() {
             b"\\t" | b"tab" => Some(b'\t'),

@@ -154,6 +154,9 @@ impl Report {
         }
         Some(match self.first_error() {
             Some(problem) => format!("None of the file's records can be trained on. {problem}"),
+            None if self.undesirable_records > 0 && self.layout == Some(Layout::Preference) => {
+                "No pair has a winner. Check `first_wins` and `second_wins` in the mapping.".to_owned()
+            }
             None if self.undesirable_records > 0 => {
                 "Every answer is marked as one to avoid. Add records with answers to learn.".to_owned()
             }

@@ -4,8 +4,9 @@ use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Write};
 use std::path::Path;
+use std::sync::LazyLock;
 
-use memchr::memmem;
+use memchr::memmem::Finder;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::sorter::Sorter;
@@ -29,18 +30,30 @@ pub(crate) struct Identity<'a> {
 impl<'a> Identity<'a> {
     /// Searching the bytes is exact, because every quote inside a JSON string has a backslash before it.
     pub fn of(line: &'a [u8]) -> Self {
-        let find = |from: usize, key: &str| memmem::find(&line[from..], key.as_bytes()).map(|at| from + at);
+        static FINDERS: LazyLock<[Finder; 6]> = LazyLock::new(|| {
+            [
+                r#"{"role":"user""#,
+                r#"{"role":"assistant""#,
+                r#","completion":"#,
+                r#","label":"#,
+                r#","text":"#,
+                r#","image_hash":"#,
+            ]
+            .map(Finder::new)
+        });
+        let [user, assistant, answers @ .., image_hash] = &*FINDERS;
+        let find = |from: usize, key: &Finder| key.find(&line[from..]).map(|at| from + at);
         let end = if line.starts_with(br#"{"messages""#) {
-            find(0, r#"{"role":"user""#).and_then(|user| {
+            find(0, user).and_then(|user| {
                 // Only a preference pair has a list that opens with an answer.
-                let answer = find(user, r#"{"role":"assistant""#)?;
+                let answer = find(user, assistant)?;
                 Some(if line[..answer].ends_with(br#"],"chosen":["#) { answer - 12 } else { answer - 1 })
             })
         } else {
-            [r#","completion":"#, r#","label":"#, r#","text":"#].iter().find_map(|key| find(0, key))
+            answers.iter().find_map(|key| find(0, key))
         };
         let (prompt, answer) = line.split_at(end.unwrap_or(line.len()));
-        match line.starts_with(br#"{"image""#).then(|| find(prompt.len(), r#","image_hash":"#)).flatten() {
+        match line.starts_with(br#"{"image""#).then(|| find(prompt.len(), image_hash)).flatten() {
             Some(hash) => Self { prompt: &line[hash..], answer: &line[prompt.len()..hash] },
             None => Self { prompt, answer },
         }

@@ -1,6 +1,6 @@
 //! The report's figures over all canonical records, in bounded memory.
 
-use std::collections::{BTreeMap, BinaryHeap, HashMap};
+use std::collections::{BinaryHeap, HashMap};
 use std::io;
 use std::path::Path;
 
@@ -92,11 +92,15 @@ impl Tally {
             report.warn(
                 "no_separator",
                 "No space or line break separates prompts from completions. A chat template keeps them \
-                 apart; \
-                 for a model without one, end each prompt with a line break.",
+                 apart; for a model without one, end each prompt with a line break.",
             );
         }
-        if report.undesirable_records > 0 {
+        if report.undesirable_records > 0 && report.layout == Some(Layout::Preference) {
+            let (ties, all) = (report.undesirable_records, report.records);
+            let message =
+                format!("In {ties} of {all} pairs neither answer wins, so they are left out of training.");
+            report.warn("tied_pairs", message);
+        } else if report.undesirable_records > 0 {
             let message = format!(
                 "{} of {} records are marked as answers to avoid, and are left out of training. If the mark \
                  means something else, map `desirable` to \"\".",
@@ -136,8 +140,7 @@ fn report_labels(labels: HashMap<String, u64>, changes: u64, report: &mut Report
         && changes > 1
     {
         let message = "The records are grouped by label, so a validation set cut from the end would \
-            miss most \
-                       labels. Use the automatic hold-out, or shuffle before you split.";
+            miss most labels. Use the automatic hold-out, or shuffle before you split.";
         report.warn("grouped_by_label", message);
     }
     let mut spellings = HashMap::new();
@@ -194,8 +197,7 @@ fn report_repeats(hashes: Sorter<4>, report: &mut Report) -> io::Result<()> {
         _ => {
             let message = format!(
                 "{records} records share {prompts} prompts, so a random split would leak. The automatic \
-                 hold-out \
-                 keeps each prompt on one side; do the same in a validation file of your own."
+                 hold-out keeps each prompt on one side; do the same in a validation file of your own."
             );
             report.warn("repeated_prompts", message);
         }
@@ -205,7 +207,8 @@ fn report_repeats(hashes: Sorter<4>, report: &mut Report) -> io::Result<()> {
 
 #[derive(Default)]
 struct Histogram {
-    buckets: BTreeMap<u64, u64>,
+    /// By the number of bits dropped from a length, and then by those kept.
+    buckets: Vec<u64>,
     range: Option<(u64, u64)>,
     total: u64,
 }
@@ -213,7 +216,11 @@ struct Histogram {
 impl Histogram {
     fn add(&mut self, length: u64) {
         let dropped = (u64::BITS - length.leading_zeros()).saturating_sub(LENGTH_BITS);
-        *self.buckets.entry(length >> dropped << dropped).or_default() += 1;
+        let bucket = (dropped as usize) << LENGTH_BITS | (length >> dropped) as usize;
+        if bucket >= self.buckets.len() {
+            self.buckets.resize(bucket + 1, 0);
+        }
+        self.buckets[bucket] += 1;
         let (min, max) = self.range.unwrap_or((length, length));
         self.range = Some((min.min(length), max.max(length)));
         self.total += length;
@@ -221,14 +228,16 @@ impl Histogram {
 
     fn summary(&self) -> Option<Lengths> {
         let (min, max) = self.range?;
-        let count: u64 = self.buckets.values().sum();
+        let count: u64 = self.buckets.iter().sum();
         let percentile = |percent: u64| {
             let mut seen = 0;
-            let reached = self.buckets.iter().find(|(_, records)| {
-                seen += **records;
+            let reached = self.buckets.iter().position(|records| {
+                seen += records;
                 seen * 100 >= count * percent
             });
-            reached.map_or(max, |(length, _)| min.max(*length))
+            reached.map_or(max, |bucket| {
+                min.max((bucket as u64 % (1 << LENGTH_BITS)) << (bucket >> LENGTH_BITS))
+            })
         };
         Some(Lengths {
             min,

@@ -94,12 +94,16 @@ impl<'a> Value<'a> {
             Ok(1.0) => Some(true),
             Ok(0.0 | -1.0) => Some(false),
             Ok(_) => None,
-            _ if is_one_of(text, "true yes y good desirable chosen accepted correct up thumbs_up 👍") => {
+            _ if is_one_of(
+                text,
+                "true yes y good desirable chosen accept accepted correct up thumbs_up 👍",
+            ) =>
+            {
                 Some(true)
             }
             _ if is_one_of(
                 text,
-                "false no n bad undesirable rejected incorrect wrong down thumbs_down 👎",
+                "false no n bad undesirable reject rejected incorrect wrong down thumbs_down 👎",
             ) =>
             {
                 Some(false)

@@ -4,9 +4,10 @@
 use std::cell::Cell;
 use std::io::{self, BufReader, Read};
 
-use memchr::memmem;
-use zip::ZipArchive;
+use zip::CompressionMethod;
+use zip::read::{Config, ZipReadOptions};
 use zip::result::ZipError;
+use zip::unstable::read::ZipIterable;
 
 use super::{Budget, HEAD_BYTES, Kind, Metered, Opened};
 use crate::fault::{Stop, quoted};
@@ -16,9 +17,8 @@ use crate::intake::Intake;
 use crate::slice::{Slice, Spool};
 use crate::value::is_one_of;
 
+const MAX_DOCUMENT_PARTS: usize = 65_535;
 const MAX_TAR_HEADER_BYTES: u64 = 4 << 20;
-
-pub type Zip = ZipArchive<BufReader<Slice>>;
 
 pub struct Member {
     pub path: String,
@@ -34,37 +34,34 @@ pub struct Contents {
     pub members: Vec<Member>,
 }
 
+fn unsupported_zip() -> Stop {
+    let message =
+        "The zip has a password, or a compression other than Deflate. Pack it again without, or as a tar.";
+    Stop::refuse("unsupported_file", message)
+}
+
 pub fn zip_fault(error: ZipError) -> Stop {
     match error {
         ZipError::Io(error) => error.into(),
-        ZipError::UnsupportedArchive(_)
-        | ZipError::CompressionMethodNotSupported(_)
-        | ZipError::InvalidPassword => Stop::refuse(
-            "unsupported_file",
-            "The zip has a password, or a compression other than Deflate. Pack it again without, or \
-             as a tar.",
-        ),
+        ZipError::UnsupportedArchive(_) | ZipError::InvalidPassword => unsupported_zip(),
         other => Stop::damaged(other),
     }
 }
 
-pub fn open_zip(source: Slice, budget: &Budget) -> Result<Zip, Stop> {
-    // Opening loads the whole directory, so a count that needs the zip64 record is checked first.
-    let tail = source.load(source.length.saturating_sub(1024), 1024)?;
-    if let Some(count) = memmem::rfind(&tail, b"PK\x06\x06").and_then(|at| tail.get(at + 32..)?.first_chunk())
-    {
-        budget.afford_entries(u64::from_le_bytes(*count))?;
-    }
-    let zip = ZipArchive::new(BufReader::new(source)).map_err(zip_fault)?;
+/// The directory is read an entry at a time. Loaded whole, it would take more memory than all else.
+fn open_zip(source: &Slice, budget: &Budget) -> Result<ZipIterable<BufReader<Slice>>, Stop> {
+    let reader = BufReader::with_capacity(512, source.clone());
+    let zip = ZipIterable::try_new(reader, Config::default()).map_err(zip_fault)?;
     budget.afford_entries(zip.len() as u64)?;
     Ok(zip)
 }
 
 /// Whether the zip is an Office or OpenDocument file.
-pub fn is_document(zip: &Zip) -> bool {
-    ["[Content_Types].xml", "xl/workbook.xml", "META-INF/manifest.xml"]
-        .iter()
-        .any(|name| zip.index_for_name(name).is_some())
+pub fn is_document(source: &Slice, budget: &Budget) -> Result<bool, Stop> {
+    const PARTS: [&[u8]; 3] = [b"[Content_Types].xml", b"xl/workbook.xml", b"META-INF/manifest.xml"];
+    let mut zip = open_zip(source, budget)?;
+    Ok(zip.len() <= MAX_DOCUMENT_PARTS
+        && zip.files().map_err(zip_fault)?.flatten().any(|entry| PARTS.contains(&entry.name_raw())))
 }
 
 /// What operating systems, editors and repositories leave beside the data.
@@ -106,7 +103,7 @@ impl<'u, 'i> Unpacker<'u, 'i> {
         Self { budget, spool: Spool::new(&intake.options.scratch), intake, contents: Contents::default() }
     }
 
-    pub fn zip(mut self, zip: Zip, depth: u32) -> Result<Contents, Stop> {
+    pub fn zip(mut self, zip: &Slice, depth: u32) -> Result<Contents, Stop> {
         self.walk_zip(zip, "", depth)?;
         Ok(self.finish())
     }
@@ -118,7 +115,7 @@ impl<'u, 'i> Unpacker<'u, 'i> {
 
     /// Of two entries with one path the later is kept, as unpacking would.
     fn finish(self) -> Contents {
-        fn in_order<T>(items: &mut Vec<T>, path: impl Fn(&T) -> &String) {
+        fn in_order<T>(items: &mut Vec<T>, path: impl Fn(&T) -> &str) {
             items.reverse();
             items.sort_by(|a, b| path(a).cmp(path(b)));
             items.dedup_by(|a, b| path(a) == path(b));
@@ -129,18 +126,22 @@ impl<'u, 'i> Unpacker<'u, 'i> {
         contents
     }
 
-    fn walk_zip(&mut self, mut zip: Zip, root: &str, depth: u32) -> Result<(), Stop> {
+    fn walk_zip(&mut self, source: &Slice, root: &str, depth: u32) -> Result<(), Stop> {
         self.intake.entered("zip");
         let depth = self.budget.deeper(depth)?;
-        for index in 0..zip.len() {
-            let entry = zip.by_index(index).map_err(zip_fault)?;
+        let mut zip = open_zip(source, self.budget)?;
+        let bodies = BufReader::new(source.clone());
+        let mut entries = zip.files_with_reader(bodies, ZipReadOptions::new()).map_err(zip_fault)?;
+        while let Some(entry) = entries.next().transpose().map_err(zip_fault)? {
             // Many programs write UTF-8 names without setting the flag for them.
             let name = match std::str::from_utf8(entry.name_raw()) {
                 Ok(name) => name.to_owned(),
                 Err(_) => entry.name().map_err(zip_fault)?.into_owned(),
             };
-            let is_link = entry.is_symlink();
-            if let Some(path) = self.admit(root, &name, entry.is_dir(), is_link)? {
+            if let Some(path) = self.admit(root, &name, entry.is_dir(), entry.is_symlink())? {
+                if !matches!(entry.compression(), CompressionMethod::Stored | CompressionMethod::Deflated) {
+                    return Err(unsupported_zip());
+                }
                 self.take(path, Box::new(Metered(entry, self.budget)), depth)?;
             }
         }
@@ -231,11 +232,8 @@ impl<'u, 'i> Unpacker<'u, 'i> {
         // The start of a file that cannot be read is enough to say why.
         let wanted = if matches!(kind, Kind::Foreign(_)) { HEAD_BYTES } else { u64::MAX };
         let bytes = self.spool.keep(&mut opened.stream.take(wanted))?;
-        if kind == Kind::Zip {
-            let zip = open_zip(bytes.clone(), self.budget)?;
-            if !is_document(&zip) {
-                return self.walk_zip(zip, &format!("{path}/"), depth);
-            }
+        if kind == Kind::Zip && !is_document(&bytes, self.budget)? {
+            return self.walk_zip(&bytes, &format!("{path}/"), depth);
         }
         self.contents.members.push(Member { path, bytes, is_text: kind == Kind::Text });
         Ok(())

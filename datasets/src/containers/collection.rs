@@ -17,13 +17,6 @@ pub fn is_data(member: &Member) -> bool {
     is_one_of(&extension(&member.path), DATA_EXTENSIONS)
 }
 
-pub fn no_such_part<'a>(paths: impl Iterator<Item = &'a str>) -> Stop {
-    let some = listed(paths.collect::<BTreeSet<_>>());
-    Stop::Ask(format!(
-        "The mapping's `folder` matches nothing in the archive, which holds {some}. Choose one of those."
-    ))
-}
-
 pub fn read(contents: Contents, budget: &Budget, intake: &mut Intake) -> Result<(), Stop> {
     let Contents { pictures, members } = contents;
     let texts = members.iter().filter(|member| member.is_text && !is_data(member)).count();
@@ -67,7 +60,10 @@ pub fn read_data(members: &[Member], budget: &Budget, intake: &mut Intake) -> Re
         return Ok(());
     }
     let chosen = select(members.iter().collect(), intake)?;
-    let chosen = chosen.ok_or_else(|| no_such_part(members.iter().map(|member| member.path.as_str())))?;
+    if chosen.is_none() {
+        parts::allow_no_match(members.iter().map(|member| member.path.as_str()), intake)?;
+    }
+    let chosen = chosen.unwrap_or_else(|| members.iter().collect());
     // Names only decide between files; each file that is read is still judged by its content.
     let is_prose = |member: &Member| member.is_text && is_one_of(&extension(&member.path), "txt text md");
     let tests: [&dyn Fn(&Member) -> bool; 4] = [&is_data, &is_prose, &|member| member.is_text, &|_| true];

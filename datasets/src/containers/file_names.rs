@@ -3,9 +3,9 @@
 use std::collections::HashSet;
 use std::fmt;
 
-use super::parts::split_named;
 use crate::fault::{Flaw, flaw, quoted};
 use crate::gallery::{folder_of, name_of, without_extension};
+use crate::splits::split_named;
 use crate::value::is_one_of;
 
 /// Names that say what a thing is stored as, not what it shows.
@@ -36,12 +36,16 @@ impl fmt::Display for Pattern<'_> {
 pub fn label_pattern(paths: &[&str]) -> Option<Pattern<'static>> {
     [Pattern::Folder(0), Pattern::Folder(1), Pattern::Numbered].into_iter().find(|pattern| {
         let root = pattern.root(paths);
-        let labels: Vec<&str> = paths.iter().filter_map(|path| pattern.label(&path[root..])).collect();
-        let classes: HashSet<&str> = labels.iter().copied().collect();
+        let labels = paths.iter().filter_map(|path| pattern.label(&path[root..]));
+        let (mut labelled, mut classes) = (0, HashSet::new());
+        for label in labels {
+            labelled += 1;
+            classes.insert(label);
+        }
         let likely: Vec<_> = classes.iter().filter(|class| !is_one_of(class, NOT_CLASSES)).collect();
         let is_plain = match pattern {
-            Pattern::Numbered => labels.len() * 10 >= paths.len() * 9 && labels.len() > classes.len(),
-            _ => labels.len() * 2 > paths.len(),
+            Pattern::Numbered => labelled * 10 >= paths.len() * 9 && labelled > classes.len(),
+            _ => labelled * 2 > paths.len(),
         };
         is_plain && likely.len() >= 2 && !likely.iter().all(|class| split_named(class).is_some())
     })

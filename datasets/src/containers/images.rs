@@ -1,17 +1,13 @@
 //! Archives of images: described by a table, by a file beside each image, or by their paths.
 
-use std::collections::HashSet;
-
 use super::archive::Member;
-use super::collection::{
-    is_data, no_such_part, read_data, read_members, select, warn_of_skipped, whole_text,
-};
+use super::collection::{is_data, read_data, read_members, select, warn_of_skipped, whole_text};
 use super::file_names::{Pattern, label_pattern};
 use super::text::Text;
 use super::{Budget, parts};
 use crate::Layout;
 use crate::fault::{Flaw, Stop, flaw, listed, quoted};
-use crate::gallery::{Exhibit, Gallery, folder_of, name_of, without_extension};
+use crate::gallery::{Gallery, folder_of, name_of, without_extension};
 use crate::image::Picture;
 use crate::intake::Intake;
 use crate::value::Value;
@@ -41,8 +37,8 @@ impl Sidecar {
     }
 
     fn describes(&self, images: &[&str], members: &[Member], intake: &Intake) -> Result<bool, Stop> {
-        let found: Vec<&Member> = images.iter().filter_map(|image| self.of(image, members)).collect();
-        let Some(first) = found.first() else { return Ok(false) };
+        let mut found = images.iter().filter_map(|image| self.of(image, members));
+        let Some(first) = found.next() else { return Ok(false) };
         if let Some(layout) = intake.mapping.layout {
             return Ok(layout == self.layout);
         }
@@ -51,7 +47,7 @@ impl Sidecar {
             text.split_whitespace().count() >= 5
                 && text.split_whitespace().all(|word| word.parse::<f64>().is_ok())
         };
-        Ok(found.len() * 2 >= images.len() && !whole_text(first, intake)?.is_ok_and(is_box))
+        Ok((1 + found.count()) * 2 >= images.len() && !whole_text(first, intake)?.is_ok_and(is_box))
     }
 
     fn text(&self, image: &str, members: &[Member], intake: &Intake) -> Result<Result<String, Flaw>, Stop> {
@@ -63,6 +59,16 @@ impl Sidecar {
         };
         whole_text(member, intake)
     }
+}
+
+/// Whether an image has the same path but for the extension.
+fn lies_beside_image(member: &Member, pictures: &[Picture]) -> bool {
+    let stem = without_extension(&member.path);
+    [stem, &format!("{stem}.")].into_iter().any(|start| {
+        let from = pictures.partition_point(|picture| *picture.place < *start);
+        let mut near = pictures[from..].iter().take(16);
+        near.any(|picture| without_extension(&picture.place) == stem)
+    })
 }
 
 fn is_metadata(member: &Member) -> bool {
@@ -89,19 +95,18 @@ pub fn read(
     budget: &Budget,
     intake: &mut Intake,
 ) -> Result<(), Stop> {
-    let folders: Vec<&str> = pictures.iter().map(|picture| folder_of(&picture.place)).collect();
+    let loose: Vec<&Member> = members.iter().filter(|member| !lies_beside_image(member, &pictures)).collect();
+    let runs = || pictures.chunk_by(|a, b| folder_of(&a.place) == folder_of(&b.place));
+    let folders: Vec<&str> = runs().map(|run| folder_of(&run[0].place)).collect();
     let chosen = parts::choose(&folders, true, intake)?;
-    let stems: HashSet<&str> = pictures.iter().map(|picture| without_extension(&picture.place)).collect();
-    let loose: Vec<&Member> =
-        members.iter().filter(|member| !stems.contains(without_extension(&member.path))).collect();
     let names_a_table = chosen.is_none();
     if names_a_table && select(loose.clone(), intake)?.is_none() {
-        return Err(no_such_part(folders.into_iter().chain(loose.iter().map(|member| member.path.as_str()))));
+        let paths = folders.iter().copied().chain(loose.iter().map(|member| member.path.as_str()));
+        parts::allow_no_match(paths, intake)?;
     }
-    let chosen = chosen.unwrap_or_else(|| vec![true; pictures.len()]);
-    let exhibits =
-        pictures.into_iter().zip(chosen).map(|(picture, chosen)| Exhibit { picture, chosen, used: false });
-    intake.gallery = Gallery::new(exhibits.collect());
+    let chosen = runs().zip(chosen.unwrap_or_else(|| vec![true; folders.len()]));
+    let chosen = chosen.flat_map(|(run, is_chosen)| std::iter::repeat_n(is_chosen, run.len())).collect();
+    intake.gallery = Gallery::new(pictures, chosen);
     if intake.mapping.file_pattern.is_some() {
         return read_by_structure(members, intake).map(drop);
     }
@@ -114,7 +119,7 @@ pub fn read(
         return read_tables(tables, budget, intake);
     }
     let has_other_data = unrelated.iter().any(|member| member.bytes.length > SMALL_FILE_BYTES);
-    let are_illustrations = has_other_data && intake.gallery.exhibits.len() < FEW_IMAGES;
+    let are_illustrations = has_other_data && intake.gallery.pictures.len() < FEW_IMAGES;
     if !are_illustrations && !names_a_table && read_by_structure(members, intake)? {
         warn_of_skipped(&unrelated, intake);
         return Ok(());
@@ -129,9 +134,9 @@ pub fn read(
     }
     Err(Stop::Ask(format!(
         "The images, such as {}, have no labels or captions that could be found. Put each class in a \
-         folder, add a \
-         metadata.csv or a .txt beside each image, or set a `file_pattern` such as \"{{label}}_*\" in a mapping.",
-        listed(intake.gallery.exhibits.iter().take(3).map(|exhibit| &exhibit.picture.place))
+         folder, add a metadata.csv or a .txt beside each image, or set a `file_pattern` such as \
+         \"{{label}}_*\" in a mapping.",
+        listed(intake.gallery.pictures.iter().take(3).map(|picture| &picture.place))
     )))
 }
 
@@ -155,10 +160,8 @@ fn read_tables(mut tables: Vec<&Member>, budget: &Budget, intake: &mut Intake) -
              {remedy}."
         )));
     }
-    let unused: Vec<_> =
-        intake.gallery.exhibits.iter().filter(|exhibit| exhibit.chosen && !exhibit.used).collect();
-    if !unused.is_empty() {
-        let names = listed(unused.iter().map(|exhibit| &exhibit.picture.place));
+    let names = listed(intake.gallery.unused().map(|picture| &picture.place));
+    if !names.is_empty() {
         intake.warn(
             None,
             "unlisted_images",
@@ -171,9 +174,7 @@ fn read_tables(mut tables: Vec<&Member>, budget: &Budget, intake: &mut Intake) -
 /// False if neither files beside the images nor their paths describe them.
 fn read_by_structure(members: &[Member], intake: &mut Intake) -> Result<bool, Stop> {
     let (gallery, mapping) = (std::mem::take(&mut intake.gallery), intake.mapping);
-    let pictures: Vec<&Picture> =
-        gallery.exhibits.iter().filter(|exhibit| exhibit.chosen).map(|exhibit| &exhibit.picture).collect();
-    let paths: Vec<&str> = pictures.iter().map(|picture| picture.place.as_str()).collect();
+    let paths: Vec<&str> = gallery.chosen().map(|picture| &*picture.place).collect();
     let push = |picture: &Picture, field, text: Result<String, Flaw>, intake: &mut Intake| {
         let image = Value::Image(picture.clone().into());
         intake.push(None, text.map(|text| Value::object([("image", image), (field, Value::text(text))])))
@@ -181,7 +182,7 @@ fn read_by_structure(members: &[Member], intake: &mut Intake) -> Result<bool, St
     for sidecar in &SIDECARS {
         if mapping.file_pattern.is_none() && sidecar.describes(&paths, members, intake)? {
             intake.fix_layout(sidecar.layout);
-            for picture in pictures {
+            for picture in gallery.chosen() {
                 push(picture, sidecar.field, sidecar.text(&picture.place, members, intake)?, intake)?;
             }
             return Ok(true);
@@ -197,7 +198,7 @@ fn read_by_structure(members: &[Member], intake: &mut Intake) -> Result<bool, St
     let root = pattern.root(&paths);
     intake.report.file_pattern = Some(pattern.to_string());
     intake.fix_layout(Layout::LabelledImages);
-    for picture in pictures {
+    for picture in gallery.chosen() {
         push(picture, "label", pattern.require_label(&picture.place, root).map(str::to_owned), intake)?;
     }
     Ok(true)

@@ -4,6 +4,7 @@ mod archive;
 mod collection;
 mod data_frame;
 mod delimited;
+mod fasttext;
 mod file_names;
 mod images;
 mod json;
@@ -23,7 +24,7 @@ use crate::fault::{Stop, flaw};
 use crate::image::has_image_magic;
 use crate::intake::Intake;
 use crate::slice::{Slice, Spool};
-use crate::{Format, Limits};
+use crate::{Format, Layout, Limits};
 
 const HEAD_BYTES: u64 = 4096;
 
@@ -53,6 +54,9 @@ impl Kind {
             _ if at(0, b"\xd0\xcf\x11\xe0") => Self::Foreign(
                 "an old or password-protected Office file. Save it as xlsx or CSV, without a password",
             ),
+            _ if at(0, b"{\\rtf1") => {
+                Self::Foreign("rich text, as TextEdit and WordPad save. Save it as plain text")
+            }
             _ if at(0, b"%PDF-") => Self::Foreign("a PDF. Export its text as plain text or JSONL"),
             _ if at(0, b"7z\xbc\xaf")
                 || at(0, b"Rar!\x1a")
@@ -181,7 +185,8 @@ pub fn read(source: Slice, intake: &mut Intake) -> Result<(), Stop> {
     let bytes = source.length.max(1 << 20).saturating_mul(limits.expansion_ratio);
     let budget = Budget { limits, bytes: bytes.into(), entries: limits.archive_entries.into() };
     let opened = Opened::from_slice(source, 0, &budget, intake)?;
-    read_opened(opened, &options.filename, &budget, intake)
+    read_opened(opened, &options.filename, &budget, intake)?;
+    intake.settle()
 }
 
 fn read_opened(opened: Opened, name: &str, budget: &Budget, intake: &mut Intake) -> Result<(), Stop> {
@@ -193,11 +198,11 @@ fn read_opened(opened: Opened, name: &str, budget: &Budget, intake: &mut Intake)
             contain_panics(|| parquet::read(slice, budget, intake))
         }
         Kind::Zip => {
-            let zip = archive::open_zip(opened.into_slice(intake)?, budget)?;
-            if archive::is_document(&zip) {
+            let zip = opened.into_slice(intake)?;
+            if archive::is_document(&zip, budget)? {
                 return contain_panics(|| xlsx::read(zip, budget, intake));
             }
-            collection::read(archive::Unpacker::new(budget, intake).zip(zip, depth)?, budget, intake)
+            collection::read(archive::Unpacker::new(budget, intake).zip(&zip, depth)?, budget, intake)
         }
         Kind::Tar => collection::read(archive::Unpacker::new(budget, intake).tar(opened)?, budget, intake),
         Kind::Image => {
@@ -238,10 +243,12 @@ fn read_syntax(text: &mut Text, extension: &str, intake: &mut Intake) -> Result<
     if format.is_none() && ["<!doctype html", "<html", "<?xml"].iter().any(|tag| start.starts_with(tag)) {
         return Err(Stop::Ask(
             "The file is HTML or XML, as a failed download often is. Download the raw data again or, to \
-             train on \
-             the markup itself, set `format` to text in a mapping."
+             train on the markup itself, set `format` to text in a mapping."
                 .into(),
         ));
+    }
+    if format.is_none() && intake.mapping.layout != Some(Layout::Text) && fasttext::is_fasttext(text.rest()) {
+        return fasttext::read(text, intake);
     }
     match delimited::Dialect::sniff(text, extension, intake.mapping).filter(|_| format != Some(Format::Text))
     {

@@ -1,24 +1,10 @@
 //! Which part of an archive is read. Training and test data are never merged unless the user says so.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use crate::fault::{Stop, listed, quoted};
 use crate::intake::Intake;
-use crate::value::is_one_of;
-
-pub const TRAIN: &str = "train";
-const SPLITS: [(&str, &str); 3] = [
-    (TRAIN, "train training"),
-    ("validation", "validation val valid dev eval evaluation"),
-    ("test", "test testing"),
-];
-
-/// The split that a name such as `train-00001.parquet` or `seg_test` belongs to.
-pub fn split_named(name: &str) -> Option<&'static str> {
-    let has = |words: &str| name.split(|c: char| !c.is_alphabetic()).any(|word| is_one_of(word, words));
-    let mut found = SPLITS.iter().filter(|(_, words)| has(words)).map(|(split, _)| *split);
-    found.next().filter(|_| found.next().is_none())
-}
+use crate::splits::{ALL, TRAIN, split_called, split_named, words};
 
 /// For each path, its split at the first depth where the paths fall into several.
 ///
@@ -35,16 +21,24 @@ fn splits(paths: &[&str], all_must_agree: bool) -> Option<Vec<Option<&'static st
                 last.1
             })
             .collect();
-        let unsplit = splits.iter().filter(|split| split.is_none()).count();
         let is_split = splits.iter().flatten().collect::<BTreeSet<_>>().len() > 1;
-        (is_split && !(all_must_agree && unsplit > 0 && !both_plain(paths, level))).then_some(splits)
+        let agree = !(all_must_agree && splits.contains(&None));
+        ((is_split && agree) || has_plain_splits(paths, level, &splits)).then_some(splits)
     })
 }
 
-/// Folders called just `train` and `test` are splits whatever lies beside them.
-fn both_plain(paths: &[&str], level: usize) -> bool {
-    let names: BTreeSet<&str> = paths.iter().filter_map(|path| path.split('/').nth(level)).collect();
-    names.iter().filter(|name| SPLITS.iter().any(|(_, words)| is_one_of(name, words))).count() > 1
+/// Names that differ only in their split, as `seg_train` and `seg_test` do, are splits whatever lies
+/// beside them. So is one that is just `test` or `validation`, beside anything else.
+fn has_plain_splits(paths: &[&str], level: usize, splits: &[Option<&'static str>]) -> bool {
+    let names =
+        paths.iter().zip(splits).filter_map(|(path, split)| Some((path.split('/').nth(level)?, (*split)?)));
+    let (mut seen, are_mixed) = (BTreeMap::new(), splits.iter().any(|split| *split != splits[0]));
+    names.collect::<BTreeSet<_>>().into_iter().any(|(name, split)| {
+        let stem = name.split('.').next().unwrap_or_default();
+        let rest: Vec<&str> = words(stem).filter(|word| split_called(word).is_none()).collect();
+        let is_held_out = rest.is_empty() && split != TRAIN && are_mixed;
+        is_held_out || *seen.entry(rest).or_insert(split) != split
+    })
 }
 
 /// Which of the paths to read. `None` if the mapping's `folder` matches none of them.
@@ -53,14 +47,13 @@ fn both_plain(paths: &[&str], level: usize) -> bool {
 pub fn choose(paths: &[&str], are_folders: bool, intake: &mut Intake) -> Result<Option<Vec<bool>>, Stop> {
     let splits = splits(paths, are_folders);
     let of_split = |wanted| splits.iter().flatten().map(|split| *split == Some(wanted)).collect::<Vec<_>>();
-    let chosen = match intake.mapping.folder.as_deref().map(|folder| folder.trim_matches('/')) {
-        Some("*") => vec![true; paths.len()],
+    let chosen = match intake.mapping.part() {
+        Some(ALL) => vec![true; paths.len()],
         Some(folder) => {
-            let (inside, is_split) =
-                (format!("/{folder}/"), SPLITS.iter().find(|(_, words)| is_one_of(folder, words)));
+            let inside = format!("/{folder}/");
             let within: Vec<bool> = paths.iter().map(|path| format!("/{path}/").contains(&inside)).collect();
-            match is_split {
-                Some((split, _)) if !within.contains(&true) => of_split(split),
+            match split_called(folder) {
+                Some(split) if !within.contains(&true) => of_split(split),
                 _ => within,
             }
         }
@@ -70,8 +63,9 @@ pub fn choose(paths: &[&str], are_folders: bool, intake: &mut Intake) -> Result<
             let remedy = "with `folder` in a mapping, or all of it with \"*\"";
             if !names.contains(TRAIN) {
                 return Err(Stop::Ask(format!(
-                    "The archive has the splits {}. Choose one {remedy}.",
-                    listed(names)
+                    "The archive has the splits {}, and none for training. Choose one of them, or of {}, {remedy}.",
+                    listed(names),
+                    listed(paths.iter().collect::<BTreeSet<_>>())
                 )));
             }
             if !intake.report.problem_counts.contains_key("partly_read") {
@@ -85,5 +79,18 @@ pub fn choose(paths: &[&str], are_folders: bool, intake: &mut Intake) -> Result<
             of_split(TRAIN)
         }
     };
-    Ok(chosen.contains(&true).then_some(chosen))
+    let found = chosen.contains(&true);
+    intake.found_folder |= found;
+    Ok(found.then_some(chosen))
+}
+
+/// A `folder` that matches no path is a mistake, unless it is a split that the rows may name.
+pub fn allow_no_match<'a>(paths: impl Iterator<Item = &'a str>, intake: &Intake) -> Result<(), Stop> {
+    if intake.mapping.part().and_then(split_called).is_some() {
+        return Ok(());
+    }
+    let some = listed(paths.collect::<BTreeSet<_>>());
+    Err(Stop::Ask(format!(
+        "The mapping's `folder` matches nothing in the archive, which holds {some}. Choose one of those."
+    )))
 }

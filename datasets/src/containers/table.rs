@@ -13,6 +13,7 @@ use crate::value::{Value, column_name, same_name};
 pub const SAMPLE_ROWS: usize = 200;
 /// The header is looked for this far down.
 const TITLE_ROWS: usize = 20;
+const FORMULA_ERRORS: [&str; 5] = ["#NAME?", "#VALUE!", "#REF!", "#DIV/0!", "#ERROR!"];
 
 pub type Cells<'a> = Vec<Cow<'a, str>>;
 
@@ -75,6 +76,15 @@ fn reads_like_header(rows: &[Cells], index: usize) -> bool {
     })
 }
 
+/// Whether the first row is the `0,1,2` that pandas writes over columns without names.
+fn is_numbering(rows: &[Cells]) -> bool {
+    let [first, second, ..] = rows else { return false };
+    let numbers = first.iter().skip(usize::from(first[0].is_empty()));
+    filled(first) > 1
+        && numbers.zip(0..).all(|(cell, number)| *cell == number.to_string())
+        && second.iter().any(|cell| cell.parse::<f64>().is_err())
+}
+
 pub struct Table {
     names: Vec<String>,
     header: Option<Vec<String>>,
@@ -92,10 +102,12 @@ impl Table {
         let usual = commonest(rows.iter().map(|row| filled(row)).collect());
         let first = rows.iter().take(TITLE_ROWS).position(|row| filled(row) > 1 || usual < 2).unwrap_or(0);
         let named = named_header(rows, intake.mapping).map(|(index, _)| index);
+        let is_numbering = intake.mapping.header.is_none() && is_numbering(rows);
         let header = match intake.mapping.header {
             _ if rows.is_empty() => None,
             Some(true) => named.or(Some(first)),
             Some(false) => None,
+            None if is_numbering => Some(0),
             None => named.or_else(|| reads_like_header(rows, first).then_some(first)),
         };
         let titles = header.unwrap_or(if intake.mapping.header.is_some() { 0 } else { first });
@@ -125,7 +137,7 @@ impl Table {
                 row.iter().skip(1).take(columns - 1).all(|cell| cell.is_empty() || cell.starts_with(' '))
             });
         Ok(Self {
-            names: (0..columns).map(|index| name(headings, index)).collect(),
+            names: (0..columns).map(|index| name(if is_numbering { &[] } else { headings }, index)).collect(),
             header: header.map(|_| headings.iter().map(|cell| cell.trim().to_owned()).collect()),
             titles,
             width: delimited.then(|| (headings.len().max(usual_width(body)), columns)),
@@ -157,6 +169,13 @@ impl Table {
         let bare = cells.iter().map(|cell| cell.trim_start_matches('\u{feff}').trim());
         if self.header.as_ref().is_some_and(|header| bare.eq(header.iter().map(String::as_str))) {
             return Ok(());
+        }
+        if let Some(cell) = cells.iter().find(|cell| FORMULA_ERRORS.contains(&cell.as_ref())) {
+            let message = format!(
+                "A cell is {cell}, which a spreadsheet leaves of text that starts with =, + or -, and of a \
+                 formula that fails. Restore the text."
+            );
+            intake.warn(Some(line), "formula_error", message);
         }
         let record = sound.and_then(|()| self.check_width(&cells)).map(|()| {
             if self.padded {

@@ -76,8 +76,7 @@ fn guess_legacy(bytes: &[u8]) -> Result<&'static Encoding, Stop> {
     }
     Err(Stop::Ask(format!(
         "The file is not UTF-8, and shows too little to tell its encoding: as {} it has {}. Save it as \
-         UTF-8, \
-         or set `encoding` in a mapping.",
+         UTF-8, or set `encoding` in a mapping.",
         guess.name(),
         quoted(&telling_word(&guess.decode_without_bom_handling(bytes).0)),
     )))
@@ -119,15 +118,19 @@ impl<'a> Text<'a> {
     }
 
     pub fn advance(&mut self, bytes: usize) {
-        self.line += memchr::memchr_iter(b'\n', &self.rest().as_bytes()[..bytes]).count() as u64;
+        let passed = &self.rest().as_bytes()[..bytes];
+        // Most records hold no line break, and finding none is quicker than counting them.
+        let from = memchr::memchr(b'\n', passed);
+        self.line += from.map_or(0, |from| memchr::memchr_iter(b'\n', &passed[from..]).count() as u64);
         self.start += bytes;
     }
 
     /// Advances to the start of the next line, or to the end of the file.
     pub fn skip_line(&mut self) -> Result<(), Stop> {
         loop {
-            let end = self.rest().find('\n');
-            self.advance(end.map_or(self.rest().len(), |end| end + 1));
+            let end = self.rest().bytes().position(|byte| byte == b'\n');
+            self.start += end.map_or(self.rest().len(), |end| end + 1);
+            self.line += u64::from(end.is_some());
             if end.is_some() || !self.fill()? {
                 return Ok(());
             }
@@ -159,10 +162,15 @@ impl<'a> Text<'a> {
 
     fn decode(&mut self) -> Result<(), Stop> {
         if self.decoder.is_none() {
+            if self.raw.is_ascii() {
+                self.window.push_str(str::from_utf8(&self.raw).unwrap_or_default());
+                self.raw.clear();
+                return Ok(());
+            }
             let ascii = Encoding::ascii_valid_up_to(&self.raw);
-            if ascii == self.raw.len() || (ascii > self.raw.len() / 2 && !self.at_end) {
+            if ascii > self.raw.len() / 2 && !self.at_end {
                 // The choice waits for a chunk with more to go on, keeping the word in which it falls.
-                let taken = if ascii == self.raw.len() { ascii } else { ascii - 64 };
+                let taken = ascii - 64;
                 self.window.push_str(&UTF_8.decode_without_bom_handling(&self.raw[..taken]).0);
                 self.raw.drain(..taken);
                 return Ok(());

@@ -1,15 +1,19 @@
 //! Excel workbooks, streamed a row at a time.
 
+use std::borrow::Cow;
+use std::collections::{BTreeMap, HashMap};
 use std::io::{self, BufReader, Read};
 
 use calamine::{DataRef, Reader, SheetType, SheetVisible, Xlsx, XlsxError};
+use zip::ZipArchive;
 
-use super::archive::{Zip, zip_fault};
+use super::archive::zip_fault;
 use super::table::{self, Cells, SAMPLE_ROWS, Table};
-use super::{Budget, Metered, parts};
+use super::{Budget, Metered};
 use crate::fault::{Stop, listed, quoted};
 use crate::intake::{Intake, MAX_COLUMNS};
 use crate::slice::Slice;
+use crate::splits::{TRAIN, split_named};
 
 /// Every part but the sheets is held in memory, the table of all distinct texts among them.
 const MAX_PART_BYTES: u64 = 100 << 20;
@@ -29,7 +33,41 @@ fn fault(error: XlsxError) -> Stop {
     }
 }
 
-pub fn read(mut zip: Zip, budget: &Budget, intake: &mut Intake) -> Result<(), Stop> {
+/// Cells that are merged down a column. The sheet holds their text in the first row only.
+struct Merges {
+    /// The last row of each, by its first row and its column.
+    ends: HashMap<(u64, usize), u64>,
+    /// For each column, the last row of its current merge and the text.
+    open: BTreeMap<usize, (u64, Cow<'static, str>)>,
+}
+
+impl Merges {
+    fn of(workbook: &mut Workbook, sheet: &str) -> Result<Self, Stop> {
+        let ranges = workbook.merge_cells_by_sheet_name(sheet).map_err(fault)?;
+        let ends = ranges.iter().map(|range| {
+            ((u64::from(range.start.0) + 1, range.start.1 as usize), u64::from(range.end.0) + 1)
+        });
+        Ok(Self { ends: ends.collect(), open: BTreeMap::new() })
+    }
+
+    fn fill(&mut self, row: &mut Row) {
+        if table::is_filler(&row.cells) {
+            return;
+        }
+        self.open.retain(|_, (last, _)| row.number <= *last);
+        for (&column, (_, text)) in &self.open {
+            row.cells.resize(row.cells.len().max(column + 1), "".into());
+            row.cells[column] = text.clone();
+        }
+        for (column, text) in row.cells.iter().enumerate() {
+            self.open
+                .extend(self.ends.get(&(row.number, column)).map(|last| (column, (*last, text.clone()))));
+        }
+    }
+}
+
+pub fn read(source: Slice, budget: &Budget, intake: &mut Intake) -> Result<(), Stop> {
+    let mut zip = ZipArchive::new(BufReader::new(source)).map_err(zip_fault)?;
     if zip.index_for_name("xl/workbook.xml").is_none() {
         let message = "The file is a document, but not an xlsx workbook. Save it as xlsx, CSV or plain text.";
         return Err(Stop::refuse("unsupported_file", message));
@@ -48,7 +86,9 @@ pub fn read(mut zip: Zip, budget: &Budget, intake: &mut Intake) -> Result<(), St
     let mut workbook = Xlsx::new(zip.into_inner()).map_err(fault)?;
     let Some((sheet, sample)) = choose_sheet(&mut workbook, intake)? else { return Ok(()) };
     let mut table = Table::new(&sample, false, intake)?;
-    each_row(&mut workbook, &sheet, intake.options.limits.record_bytes, |row| {
+    let mut merges = Merges::of(&mut workbook, &sheet)?;
+    each_row(&mut workbook, &sheet, intake.options.limits.record_bytes, |mut row| {
+        merges.fill(&mut row);
         budget.spend_bytes(row.cells.iter().map(|cell| cell.len() as u64).sum())?;
         if row.has_error {
             let message =
@@ -86,7 +126,7 @@ fn choose_sheet(
             tables.extend(table::named_header(&sample, mapping).map(|_| &sheet.name));
         }
         if tables.len() > 1 {
-            tables.retain(|name| parts::split_named(name) == Some(parts::TRAIN));
+            tables.retain(|name| split_named(name) == Some(TRAIN));
         }
         match (&filled[..], &tables[..]) {
             ([], _) => return Ok(None),

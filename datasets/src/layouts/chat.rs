@@ -31,6 +31,19 @@ pub fn is_turn(value: &Value) -> bool {
         && (value.any(CONTENT_KEYS).or(value.get("tool_calls"))).is_some()
 }
 
+/// Nearly every turn is only a role and a text, and need not be searched for the rest.
+fn plain_turn<'v>(turn: &'v Value) -> Option<(Role, &'v str)> {
+    let [(first_key, Value::Text(first)), (second_key, Value::Text(second))] = turn.entries() else {
+        return None;
+    };
+    let (role, content) = match (&**first_key, &**second_key) {
+        ("role", "content") | ("from", "value") => (first, second),
+        ("content", "role") => (second, first),
+        _ => return None,
+    };
+    role_named(role).and_then(|(role, is_call)| (!is_call).then_some((role, &**content)))
+}
+
 fn invalid(message: &str) -> Flaw {
     flaw("invalid_message", message)
 }
@@ -40,8 +53,12 @@ fn text_of(value: &Value, keys: &str) -> Option<String> {
 }
 
 impl<'v> Conversation<'v> {
+    #[inline]
     pub fn say(&mut self, role: Role, content: Cow<'v, str>) {
-        self.push(Message::new(role, content));
+        match role {
+            Role::User | Role::Assistant => self.messages.push(Message::new(role, content)),
+            Role::System | Role::Tool => self.push(Message::new(role, content)),
+        }
     }
 
     fn push(&mut self, mut message: Message<'v>) {
@@ -122,6 +139,10 @@ impl<'v> Conversation<'v> {
         }
         self.messages.reserve(turns.items().len());
         for (index, turn) in turns.items().iter().enumerate() {
+            if let Some((role, content)) = plain_turn(turn) {
+                self.say(role, Cow::Borrowed(content));
+                continue;
+            }
             let added = match turn {
                 Value::Text(text) if turns.items().iter().all(|turn| turn.scalar().is_some()) => {
                     self.say(if index % 2 == 0 { Role::User } else { Role::Assistant }, Cow::Borrowed(text));
@@ -135,14 +156,6 @@ impl<'v> Conversation<'v> {
     }
 
     fn add_turn(&mut self, turn: &'v Value<'v>) -> Result<(), Flaw> {
-        if let [(role_key, Value::Text(role)), (content_key, Value::Text(content))] = turn.entries()
-            && matches!((&**role_key, &**content_key), ("role", "content") | ("from", "value"))
-            && let Some((role, false)) = role_named(role)
-        {
-            // Nearly every turn is this plain, and need not be searched for the rest.
-            self.say(role, Cow::Borrowed(content));
-            return Ok(());
-        }
         let Some(name) = turn.any(ROLE_KEYS).and_then(Value::scalar) else { return self.add_exchange(turn) };
         let (role, is_call) = role_named(name).ok_or_else(|| {
             flaw(

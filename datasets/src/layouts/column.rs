@@ -8,6 +8,7 @@ use crate::image::has_image_extension;
 use crate::intake::MAX_COLUMNS;
 use crate::json::structured;
 use crate::report::NAME_CHARS;
+use crate::splits::{split_called, split_named};
 use crate::value::{Value, same_name};
 
 #[derive(Default)]
@@ -17,9 +18,14 @@ pub struct Column {
     pub paths: Vec<String>,
     /// The turns say `from`, not `role`.
     pub sharegpt: bool,
+    /// Some text has the signs of UTF-8 that was decoded as Windows-1252.
+    pub is_garbled: bool,
+    /// The texts of the first value that is not blank.
+    pub example: String,
     /// Each of these counts values that are not blank.
     pub filled: usize,
     nested: usize,
+    lists: usize,
     turns: usize,
     objects: usize,
     images: usize,
@@ -59,6 +65,11 @@ impl Column {
         }
         self.filled += 1;
         let shaped = structured(value);
+        if self.filled == 1 {
+            collect_texts(&shaped, &mut self.example);
+        }
+        self.is_garbled |= is_garbled(value);
+        self.lists += usize::from(matches!(*shaped, Value::List(_)));
         if let Some(turn) = shaped.items().first().filter(|first| is_turn(first)) {
             self.turns += 1;
             self.sharegpt |= turn.get("role").is_none() && turn.get("from").is_some();
@@ -95,6 +106,33 @@ impl Column {
         self.mostly(self.nested)
     }
 
+    pub fn has_lists(&self) -> bool {
+        self.mostly(self.lists)
+    }
+
+    pub fn holds_only(&self, test: impl Fn(&str) -> bool) -> bool {
+        self.nested + self.long_values == 0 && self.short_values.iter().all(|value| test(value))
+    }
+
+    /// Short values, and more than one.
+    pub fn varies(&self) -> bool {
+        self.short_values.len() > 1 && !self.has_sentences()
+    }
+
+    /// Under a vaguer name than `split`, only the splits' own names count: `alpaca_train` may be a source.
+    pub fn names_splits(&self) -> bool {
+        if same_name(&self.name, "split") {
+            return self.short_values.iter().any(|value| split_named(value).is_some());
+        }
+        self.filled > 0 && self.holds_only(|value| split_called(value).is_some())
+    }
+
+    /// Running text, as opposed to a name or an address.
+    pub fn has_prose(&self) -> bool {
+        self.example.split_whitespace().nth(2).is_some()
+            || (self.example.len() > 20 && !self.example.is_ascii())
+    }
+
     pub fn has_turns(&self) -> bool {
         self.mostly(self.turns)
     }
@@ -124,6 +162,22 @@ impl Column {
 
     pub fn has_labels(&self) -> bool {
         self.may_be_labels() && self.short_values.len() < self.filled && !self.has_sentences()
+    }
+}
+
+fn is_garbled(value: &Value) -> bool {
+    match value {
+        Value::Text(text) => ["â€™", "â€œ", "Ã©", "Ã¼", "Ã¶", "Ã³"].iter().any(|sign| text.contains(sign)),
+        Value::List(items) => items.iter().any(is_garbled),
+        _ => value.entries().iter().any(|(_, value)| is_garbled(value)),
+    }
+}
+
+fn collect_texts(value: &Value, texts: &mut String) {
+    match value {
+        Value::List(items) => items.iter().for_each(|item| collect_texts(item, texts)),
+        Value::Object(entries) => entries.iter().for_each(|(_, value)| collect_texts(value, texts)),
+        _ => texts.extend([value.scalar().unwrap_or_default(), "\n"]),
     }
 }
 

@@ -1,76 +1,13 @@
 //! Choosing a layout and a column for each of its fields, or else asking.
 
-use super::Plan;
 use super::column::Column;
 use super::fields::Field::{self, *};
-use super::fields::{MEANINGFUL, is_bookkeeping};
+use super::mapping::mapped_layout;
 use super::path::Path;
+use super::{Plan, leftovers, winner};
 use crate::fault::{listed, quoted};
 use crate::value::{column_name, is_one_of, same_name};
 use crate::{Layout, Mapping};
-
-/// Where a mapping's fields fit several layouts, the first is meant.
-const LAYOUTS: [Layout; 9] = [
-    Layout::Text,
-    Layout::LabelledText,
-    Layout::LabelledImages,
-    Layout::CaptionedImages,
-    Layout::PromptCompletion,
-    Layout::Alpaca,
-    Layout::Chat,
-    Layout::Sharegpt,
-    Layout::Preference,
-];
-
-pub fn check_mapping(mapping: &Mapping) -> Result<(), String> {
-    mapped_layout(mapping).map(drop)
-}
-
-/// The layout whose required fields the mapping gives. Without any, they are still to be detected.
-fn mapped_layout(mapping: &Mapping) -> Result<Option<Layout>, String> {
-    let mut fields = Vec::new();
-    for (name, path) in &mapping.columns {
-        let names = || listed(Field::ALL.map(|field| field.name(Layout::Chat)));
-        let field = Field::named(name).ok_or_else(|| {
-            format!(
-                "{} is not a field. In `columns`, each key is one of {}, and its value is your column.",
-                quoted(name),
-                names()
-            )
-        })?;
-        if fields.contains(&field) || path.len() > 1000 {
-            return Err(format!("{} is given twice, or its path is over 1,000 bytes.", quoted(name)));
-        }
-        fields.extend((!path.is_empty()).then_some(field));
-    }
-    let takes = |layout, field: &Field| {
-        Field::required(layout).contains(field) || Field::optional(layout).contains(field)
-    };
-    let is_complete = |layout| Field::required(layout).iter().all(|field| fields.contains(field));
-    let alpaca_words = mapping.columns.contains_key("instruction");
-    let candidates: Vec<Layout> = (LAYOUTS.into_iter())
-        .filter(|&layout| {
-            mapping
-                .layout
-                .map_or(!alpaca_words || layout != Layout::PromptCompletion, |given| given == layout)
-        })
-        .filter(|&layout| fields.iter().all(|field| takes(layout, field)))
-        .collect();
-    if let Some(&layout) = candidates.iter().find(|&&layout| is_complete(layout)) {
-        return Ok(Some(layout));
-    }
-    let names = |layout, fields: &[Field]| listed(fields.iter().map(|field| field.name(layout)));
-    match (mapping.layout, candidates.is_empty()) {
-        (_, false) => Ok(None),
-        (Some(layout), true) => Err(format!(
-            "The layout {layout} takes the fields {}. Change `columns` or `layout`.",
-            names(layout, &[Field::required(layout), Field::optional(layout)].concat())
-        )),
-        (None, true) => {
-            Err(format!("No layout has all of the fields {}. Leave one out.", names(Layout::Chat, &fields)))
-        }
-    }
-}
 
 /// The plan for a file with these columns, or the question to put to the user.
 pub fn plan(columns: &[Column], mapping: &Mapping) -> Result<Plan, String> {
@@ -78,12 +15,13 @@ pub fn plan(columns: &[Column], mapping: &Mapping) -> Result<Plan, String> {
     detector.run().map_err(|doubt| {
         let paths = columns.iter().flat_map(|column| &column.paths).collect::<Vec<_>>();
         let nested = if paths.is_empty() { String::new() } else { format!(" (holding {})", listed(paths)) };
-        format!(
-            "{doubt} The columns are {}{nested}. Say which to use with a mapping, such as \
-             {{\"columns\": {{\"prompt\": \"…\", \"completion\": \"…\"}}}} or {{\"columns\": \
-                 {{\"text\": \"…\", \"label\": \"…\"}}}}.",
-            listed(columns.iter().map(|column| &column.name))
-        )
+        // A doubt that names a remedy needs no other.
+        let remedy = if doubt.contains(" Map ") {
+            ""
+        } else {
+            r#" Say which to use with a mapping, such as {"columns": {"prompt": "…", "completion": "…"}} or {"columns": {"text": "…", "label": "…"}}."#
+        };
+        format!("{doubt} The columns are {}{nested}.{remedy}", listed(columns.iter().map(|column| &column.name)))
     })
 }
 
@@ -97,6 +35,9 @@ impl<'a> Detector<'a> {
     fn run(&mut self) -> Result<Plan, String> {
         self.bind_mapped()?;
         let mapped = mapped_layout(self.mapping)?;
+        if mapped.is_none() && self.mapping.layout.is_none_or(|layout| layout == Layout::Preference) {
+            self.bind_contest()?;
+        }
         let layout = match mapped.or(self.mapping.layout) {
             Some(layout) => layout,
             None => self.guess_layout()?,
@@ -139,6 +80,14 @@ impl<'a> Detector<'a> {
                 )
             })?;
             self.sources.extend(Field::named(name).map(|field| (field, path)));
+        }
+        Ok(())
+    }
+
+    /// Binds two answers and the column that says which wins, if the file has no plainer pairs.
+    fn bind_contest(&mut self) -> Result<(), String> {
+        if !self.offers(Rejected, Layout::Preference) && !self.has(Chosen) {
+            self.sources.extend(winner::detect(self.columns).transpose()?.into_iter().flatten());
         }
         Ok(())
     }
@@ -193,12 +142,17 @@ impl<'a> Detector<'a> {
                         self.free().filter(|column| column.has_images() && !column.has_labels()).collect();
                 }
             }
+            Prompt if found.is_empty() && self.named(Text.aliases()).is_empty() => {
+                found = self.named("context");
+                found.retain(|column| column.has_sentences());
+            }
             Prompt | Completion => found.retain(|column| !column.is_nested()),
             Label if found.is_empty() => {
                 let is_label = |name: &str| {
                     name.rsplit(['_', ' '])
                         .next()
                         .is_some_and(|word| is_one_of(word, "label sentiment category class intent"))
+                        || is_one_of(name, "label_id class_id class_index")
                 };
                 found = self.free().filter(|column| is_label(&column.name)).collect();
             }
@@ -222,10 +176,7 @@ impl<'a> Detector<'a> {
         }
         let fits = |layout| {
             Field::required(layout).iter().all(|&field| self.offers(field, layout))
-                && self
-                    .sources
-                    .iter()
-                    .all(|(f, _)| Field::required(layout).contains(f) || Field::optional(layout).contains(f))
+                && self.sources.iter().all(|(field, _)| field.is_in(layout))
         };
         if fits(Layout::Preference) {
             return Ok(Layout::Preference);
@@ -307,9 +258,22 @@ impl<'a> Detector<'a> {
             return;
         }
         match field {
-            Prompt => self
-                .sources
-                .extend(self.named(Prompt.aliases()).first().map(|c| (Prompt, Path::column(&c.name)))),
+            Prompt => {
+                let mut found = self.named(Prompt.aliases());
+                // Without another prompt, these are what the two answers reply to.
+                if self.bound(Messages).is_none() && !self.bound(Chosen).is_some_and(Column::has_turns) {
+                    found.extend(self.named("context post article"));
+                    found.extend(self.named("history").into_iter().filter(|column| !column.has_lists()));
+                }
+                self.sources.extend(found.first().map(|column| (Prompt, Path::column(&column.name))));
+            }
+            Split => {
+                let found = self.named(Split.aliases()).into_iter().find(|c| c.names_splits());
+                let is_unseen = self.columns.iter().all(|c| c.filled == 0 || !same_name(&c.name, "split"));
+                let name = found.map(|column| &*column.name).or(is_unseen.then_some("split"));
+                self.sources.extend(name.map(|name| (Split, Path::column(name))));
+            }
+            FirstWins | SecondWins => {}
             Messages if layout == Layout::Preference => {
                 self.bind_aliases(field, "messages conversations conversation")
             }
@@ -329,27 +293,39 @@ impl<'a> Detector<'a> {
     }
 
     fn check_leftovers(&self, layout: Layout) -> Result<(), String> {
-        let matters = |column: &&Column| {
-            let name = column.name.as_str();
-            let is = |field: Field| is_one_of(name, field.aliases());
-            match layout {
-                Layout::Chat | Layout::Sharegpt => is(Chosen) || is(Rejected),
-                Layout::Preference => false,
-                _ if is_one_of(name, MEANINGFUL) => true,
-                Layout::Alpaca | Layout::PromptCompletion => is(Input) || is(Chosen) || is(Rejected),
-                Layout::LabelledImages | Layout::CaptionedImages => false,
-                _ if (is(Prompt) || is(Input) || is(Completion)) && column.has_sentences() => true,
-                Layout::LabelledText => false,
-                Layout::Text => {
-                    let is_aside = is_bookkeeping(name) || is_one_of(name, "title author split");
-                    column.has_images() || (!is_aside && (column.may_be_labels() || column.has_sentences()))
+        let read: Vec<_> =
+            Field::ALL.into_iter().filter_map(|field| Some((field, self.bound(field)?))).collect();
+        let doubt = |column: &Column| {
+            let name = quoted(&column.name);
+            let remedy = match layout {
+                Layout::Chat | Layout::Sharegpt | Layout::Preference if column.has_prose() => {
+                    " Map it as `system` to keep it."
                 }
-            }
+                Layout::Alpaca | Layout::PromptCompletion if column.has_prose() => {
+                    " Map it as `input` or `system`, or join it to the `prompt` with \" + \"."
+                }
+                _ => "",
+            };
+            format!(
+                "Read as {layout}, the file would lose {name}; if it may, set `layout` to {layout}.{remedy}"
+            )
         };
-        let doubt =
-            |column: &Column| format!("Read as {layout}, the file would lose {}.", quoted(&column.name));
-        if let Some(column) = self.free().filter(|column| column.filled > 0).find(matters) {
+        let filled = || self.free().filter(|column| column.filled > 0);
+        if let Some(column) = filled().find(|column| leftovers::matters(column, layout, &read)) {
             return Err(doubt(column));
+        }
+        let is_marked = [Desirable, Undesirable]
+            .into_iter()
+            .any(|mark| self.mapping_names(mark) || self.bound(mark).is_some());
+        if let Some(column) = filled().find(|column| leftovers::is_verdict(column))
+            && Desirable.is_in(layout)
+            && !is_marked
+        {
+            return Err(format!(
+                "{} may say that some answers are bad. Map `desirable` to a test that the good ones pass, \
+                 such as \"rating >= 4\" or \"label = safe\", or to \"\" to learn them all.",
+                quoted(&column.name)
+            ));
         }
         // Only one column can be the input, though several names were bound in case.
         let inputs = self.sources.iter().filter(|(field, _)| *field == Input);

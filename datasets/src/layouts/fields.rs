@@ -20,12 +20,15 @@ pub enum Field {
     Image,
     Desirable,
     Undesirable,
+    FirstWins,
+    SecondWins,
+    Split,
 }
 
 use Field::*;
 
 impl Field {
-    pub const ALL: [Field; 15] = [
+    pub const ALL: [Field; 18] = [
         Messages,
         System,
         Tools,
@@ -41,6 +44,9 @@ impl Field {
         Image,
         Desirable,
         Undesirable,
+        FirstWins,
+        SecondWins,
+        Split,
     ];
 
     /// What a mapping calls the field. Alpaca has its own words for two of them.
@@ -53,16 +59,27 @@ impl Field {
     }
 
     pub fn named(name: &str) -> Option<Field> {
-        Self::ALL
-            .into_iter()
-            .find(|field| field.name(Layout::Chat) == name || field.name(Layout::Alpaca) == name)
+        let is_called = |field: &Field| {
+            [Layout::Chat, Layout::Alpaca].iter().any(|layout| field.name(*layout) == name)
+                || field.side() == Some(name)
+        };
+        Self::ALL.into_iter().find(is_called)
+    }
+
+    /// What a mapping calls a pair's answers where it is for each record to say which wins.
+    pub fn side(self) -> Option<&'static str> {
+        match self {
+            Chosen => Some("first"),
+            Rejected => Some("second"),
+            _ => None,
+        }
     }
 
     /// Column names that mean this field, the likeliest first.
     pub fn aliases(self) -> &'static str {
         match self {
             Messages => "messages conversations conversation contents dialog dialogue chat turns",
-            System => "system system_prompt system_message system_instruction",
+            System => "system system_prompt system_message system_instruction system_msg sys_prompt preamble",
             Tools => "tools functions tool_config",
             History => "history chat_history",
             Prompt => {
@@ -99,6 +116,9 @@ impl Field {
                 "desirable label kto_tag is_desirable is_good is_correct correct thumbs_up feedback weight"
             }
             Undesirable => "undesirable is_undesirable is_bad is_rejected thumbs_down",
+            FirstWins => "first_wins",
+            SecondWins => "second_wins",
+            Split => "split set subset partition usage data_set dataset data_split dataset_split split_name",
         }
     }
 
@@ -116,39 +136,36 @@ impl Field {
 
     pub fn optional(layout: Layout) -> &'static [Field] {
         match layout {
-            Layout::Chat | Layout::Sharegpt => &[System, Tools, Completion, Desirable, Undesirable],
-            Layout::Alpaca => &[Input, System, Tools, History, Reasoning, Desirable, Undesirable],
-            Layout::PromptCompletion => &[Desirable, Undesirable],
-            Layout::Preference => &[Messages, Prompt, Input, System, Tools, History],
-            _ => &[],
+            Layout::Chat | Layout::Sharegpt => &[Split, System, Tools, Completion, Desirable, Undesirable],
+            Layout::Alpaca => &[Split, Input, System, Tools, History, Reasoning, Desirable, Undesirable],
+            Layout::PromptCompletion => &[Split, Desirable, Undesirable],
+            Layout::Preference => {
+                &[Split, Messages, Prompt, Input, System, Tools, History, FirstWins, SecondWins]
+            }
+            _ => &[Split],
         }
+    }
+
+    pub fn is_in(self, layout: Layout) -> bool {
+        Self::required(layout).contains(&self) || Self::optional(layout).contains(&self)
     }
 }
 
 /// Columns that hold pictures or sound, without which a record's text makes no sense.
 pub const MEDIA: &str = "image images video videos audio audios";
 
-/// Columns that are part of the question or the answer, in a way that only the user can tell.
-pub const MEANINGFUL: &str = "choices options option_a option_1 choice_a choice_1 chosen rejected \
-    answers responses completions summary highlights \
-    hypothesis premise text_2 text_b text_pair sentence_2 question_2 response_a response_b response_0 \
-     response_1 \
-    response_2 translation";
-
 /// Whether a column is bookkeeping, whose loss is not worth a word.
 pub fn is_bookkeeping(name: &str) -> bool {
-    const NAMES: &str = "id idx index uid uuid key no url source meta metadata timestamp date \
-        created_at lang \
-        language language_score token_count dump file_path dataset license schema_version \
-         parallel_tool_calls \
-        unnamed_0 column_1 __index_level_0__";
-    is_one_of(name, NAMES) || name.to_lowercase().ends_with("_id")
+    const NAMES: &str = "id idx index uid uuid key no url source meta metadata timestamp date created_at \
+        lang language language_score token_count dump file_path dataset license schema_version \
+        parallel_tool_calls unnamed_0 column_1 __index_level_0__";
+    is_one_of(name, NAMES) || (name.to_lowercase().ends_with("_id") && !is_one_of(name, "safer_response_id"))
 }
 
 /// Whether a word in a table's row is likely to be a column's name.
 pub fn is_column_name(name: &str) -> bool {
     let known = is_one_of(name, "id idx index title")
-        || Field::ALL.iter().any(|field| is_one_of(name, field.aliases()));
+        || Field::ALL.iter().any(|&field| field != Split && is_one_of(name, field.aliases()));
     // "Question?" is something said, not a heading.
     known && name.trim().len() > 1 && !name.trim().ends_with(['?', '!', '.'])
 }

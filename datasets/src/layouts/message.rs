@@ -38,8 +38,9 @@ impl<'v> Message<'v> {
         }
     }
 
+    #[inline]
     pub fn is_blank(&self) -> bool {
-        self.calls.is_empty() && self.content.trim_start().is_empty()
+        self.calls.is_empty() && self.content.chars().all(char::is_whitespace)
     }
 }
 
@@ -48,6 +49,7 @@ pub fn role_named(name: &str) -> Option<(Role, bool)> {
     Some(match name {
         "user" | "human" => (Role::User, false),
         "assistant" | "gpt" => (Role::Assistant, false),
+        "system" => (Role::System, false),
         _ if is_one_of(name, "system developer") => (Role::System, false),
         _ if is_one_of(name, "user human prompter") => (Role::User, false),
         _ if is_one_of(name, "assistant gpt model bot ai chatbot chatgpt bard bing") => {

@@ -3,22 +3,28 @@
 mod chat;
 mod column;
 mod detect;
+mod facts;
 mod fields;
+mod leftovers;
+mod mapping;
 mod message;
 mod path;
 mod preference;
 mod tools;
+mod winner;
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
 
 pub use chat::is_turn;
 pub use column::Column;
-pub use detect::{check_mapping, plan};
-pub use fields::is_column_name;
+pub use detect::plan;
+pub use facts::Facts;
+pub use fields::{Field, is_column_name};
+pub use mapping::check_mapping;
 
 use self::chat::Conversation;
-use self::fields::{Field, MEDIA, is_bookkeeping};
+use self::fields::{MEDIA, is_bookkeeping};
 use self::message::{Role, write_messages};
 use self::path::Path;
 use crate::Layout;
@@ -36,51 +42,9 @@ const LONG_RECORD_CHARS: u64 = 16_000;
 type Found<'v> = Option<Cow<'v, Value<'v>>>;
 type FindImage<'a> = &'a mut dyn FnMut(&str) -> Result<Option<Picture>, Flaw>;
 
-/// What the report needs to know of a valid record.
-#[derive(Default)]
-pub struct Facts {
-    pub chars: u64,
-    pub label: Option<String>,
-
-    pub undesirable: bool,
-    pub has_system: bool,
-    /// No white space separates the prompt from the completion.
-    pub runs_together: bool,
-    /// Its image is in a part of the archive that is not being read, so it is no record of this file.
-    pub in_other_split: bool,
-    pub warnings: Vec<Flaw>,
-}
-
-impl Facts {
-    fn warn(&mut self, code: &'static str, message: impl Into<String>) {
-        if self.warnings.iter().all(|warning| warning.code != code) {
-            self.warnings.push(flaw(code, message));
-        }
-    }
-
-    fn count(&mut self, text: &str) {
-        self.chars += text.chars().count() as u64;
-    }
-
-    fn check_answer(&mut self, answer: &str) {
-        if !answer.contains("{{") {
-            return;
-        }
-        let is_name = |name: &&str| {
-            name.trim().starts_with(char::is_alphabetic)
-                && name.len() <= 40
-                && name.chars().all(|c| c.is_alphanumeric() || "_ ".contains(c))
-        };
-        if let Some(name) =
-            answer.split("{{").skip(1).filter_map(|rest| Some(rest.split_once("}}")?.0)).find(is_name)
-        {
-            let message = format!(
-                "The answer holds {{{{{name}}}}}, which would be learnt as written. Fill it in if it is \
-                 a placeholder."
-            );
-            self.warn("placeholder", message);
-        }
-    }
+/// What Alpaca's generators write where an instruction has no input.
+fn is_placeholder(input: &str) -> bool {
+    input.trim_start().starts_with('<') && same_name(input, "noinput")
 }
 
 struct Source {
@@ -97,6 +61,8 @@ pub struct Plan {
     sources: Vec<Source>,
     /// The user did not choose the layout, so nothing may be dropped on its account.
     guessed: bool,
+    /// By field, whether any of its sources is met. Most have none, and every record asks for each.
+    met: [bool; Field::ALL.len()],
     keys: Vec<String>,
     /// Keys that change a record's meaning but have no place in the layout.
     barred: Vec<(String, Flaw)>,
@@ -105,7 +71,7 @@ pub struct Plan {
 impl Plan {
     fn new(layout: Layout, sources: Vec<(Field, Path)>, guessed: bool) -> Self {
         let sources = sources.into_iter().map(|(field, path)| Source { field, path, met: false }).collect();
-        Self { layout, sources, guessed, keys: Vec::new(), barred: Vec::new() }
+        Self { layout, sources, guessed, met: Default::default(), keys: Vec::new(), barred: Vec::new() }
     }
 
     pub fn canonical(layout: Layout) -> Self {
@@ -123,7 +89,9 @@ impl Plan {
         if self.keys.len() < MAX_COLUMNS && key.len() <= 1000 {
             self.keys.push(key.to_owned());
         }
-        self.sources.iter_mut().for_each(|source| source.met |= source.path.reads(key));
+        for source in self.sources.iter_mut().filter(|source| source.path.reads(key)) {
+            (source.met, self.met[source.field as usize]) = (true, true);
+        }
         if let Some(flaw) = self.objection_to(key)
             && !self.barred.iter().any(|(barred, _)| same_name(barred, key))
         {
@@ -133,7 +101,7 @@ impl Plan {
     }
 
     fn objection_to(&self, key: &str) -> Option<Flaw> {
-        let has_answers = !Field::optional(self.layout).is_empty();
+        let has_answers = Field::System.is_in(self.layout) || self.layout == Layout::PromptCompletion;
         let needs_turns = [Field::System, Field::Input, Field::History, Field::Tools];
         let name = quoted(key);
         if !self.guessed || !has_answers || !self.drops(key) {
@@ -160,7 +128,11 @@ impl Plan {
     pub fn fields(&self) -> BTreeMap<String, String> {
         let met = self.sources.iter().rev().filter(|source| source.met);
         met.map(|source| {
-            (source.field.name(self.layout).to_owned(), shorten(&source.path.written, NAME_CHARS))
+            let side = source.field.side().filter(|_| self.has(Field::FirstWins));
+            (
+                side.unwrap_or(source.field.name(self.layout)).to_owned(),
+                shorten(&source.path.written, NAME_CHARS),
+            )
         })
         .collect()
     }
@@ -171,13 +143,17 @@ impl Plan {
     }
 
     fn paths(&self, field: Field) -> impl Iterator<Item = &Path> {
-        self.sources
-            .iter()
-            .filter(move |source| source.met && source.field == field)
-            .map(|source| &source.path)
+        let sources = if self.has(field) { &self.sources[..] } else { &[] };
+        sources.iter().filter(move |source| source.met && source.field == field).map(|source| &source.path)
     }
 
-    fn find<'v>(&self, field: Field, record: &'v Value<'v>) -> Found<'v> {
+    /// Whether some record has had the field.
+    pub fn has(&self, field: Field) -> bool {
+        self.met[field as usize]
+    }
+
+    #[inline]
+    pub fn find<'v>(&self, field: Field, record: &'v Value<'v>) -> Found<'v> {
         self.paths(field).filter_map(|path| path.find(record)).find(|value| !value.is_blank())
     }
 
@@ -236,7 +212,6 @@ impl Plan {
     /// The record's mark of good or bad. Where it has several, the one that says "bad" wins.
     fn mark(&self, field: Field, record: &Value) -> Result<Option<bool>, Flaw> {
         let bad = field == Field::Undesirable;
-
         for path in self.paths(field) {
             let Some(value) = path.find(record).filter(|value| !value.is_blank()) else { continue };
             let flag = value.flag().ok_or_else(|| {
@@ -302,16 +277,16 @@ impl Plan {
     }
 
     fn label(&self, value: &Value) -> Result<String, Flaw> {
+        let shaped = structured(value);
+        let value = if matches!(*shaped, Value::List(_)) { &*shaped } else { value };
         if value.items().len() > 1 {
             let message = "The record has several labels, and a classifier learns one. Keep one, or map \
                 a path such as labels[0].";
             return Err(flaw("invalid_label", message));
         }
-        let label = match (value, self.text(Field::Label, value)?.trim()) {
-            // A column of integers turns into floats when it passes through a data frame.
-            (Value::Number(_), number) => number.strip_suffix(".0").unwrap_or(number),
-            (_, label) => label,
-        };
+        let label = self.text(Field::Label, value)?.trim();
+        // A column of integers turns into floats when it passes through a data frame.
+        let label = label.strip_suffix(".0").filter(|whole| whole.parse::<i64>().is_ok()).unwrap_or(label);
         if label.is_empty() || label.len() > MAX_LABEL_BYTES {
             let message = format!(
                 "A label has 1 to {MAX_LABEL_BYTES} bytes. Check that {} holds classes.",
@@ -328,16 +303,15 @@ impl Plan {
         if let Some(input) = self.find(Field::Input, record) {
             let input = self.text(Field::Input, &input)?;
             // Some files repeat the prompt under a second name.
-            if input != request {
+            if input != request && !is_placeholder(input) {
                 request = format!("{request}\n\n{input}");
             }
         }
         Ok(request)
     }
 
-    /// The system prompt, tools and earlier turns that a record gives beside its messages.
-    fn opening(&self, record: &Value) -> Result<Conversation<'static>, Flaw> {
-        let mut conversation = Conversation::default();
+    /// Adds the system prompt, tools and earlier turns that a record gives beside its messages.
+    fn open(&self, record: &Value, conversation: &mut Conversation) -> Result<(), Flaw> {
         if let Some(system) = self.find(Field::System, record) {
             conversation.set_system(&system)?;
         }
@@ -350,12 +324,13 @@ impl Plan {
             earlier.add_turns(&history)?;
             conversation.append(earlier.into_owned());
         }
-        Ok(conversation)
+        Ok(())
     }
 
     fn conversation(&self, record: &Value, facts: &mut Facts, out: &mut String) -> Result<(), Flaw> {
         let (turns, shaped, answer, shaped_answer);
-        let mut conversation = self.opening(record)?;
+        let mut conversation = Conversation::default();
+        self.open(record, &mut conversation)?;
         if self.layout == Layout::Alpaca {
             conversation.say(Role::User, self.request(record)?.into());
             answer = self.require(Field::Completion, record)?;

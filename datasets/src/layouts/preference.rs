@@ -3,7 +3,7 @@
 use super::chat::{Conversation, is_turn};
 use super::fields::Field;
 use super::message::{Role, write_messages};
-use super::{Facts, Plan, tools};
+use super::{Facts, Plan, is_placeholder, tools};
 use crate::fault::{Flaw, flaw};
 use crate::json::structured;
 use crate::value::Value;
@@ -71,6 +71,13 @@ impl Plan {
         Ok(())
     }
 
+    fn wins(&self, field: Field, record: &Value) -> Result<bool, Flaw> {
+        self.find(field, record).and_then(|mark| mark.flag()).ok_or_else(|| {
+            let name = self.source_name(field);
+            flaw("invalid_mark", format!("{name} is neither true nor false here. Say which answer wins."))
+        })
+    }
+
     pub(super) fn preference(&self, record: &Value, facts: &mut Facts, out: &mut String) -> Result<(), Flaw> {
         let invalid = |message| Err(flaw("invalid_pair", message));
         let read_side = |field| {
@@ -79,7 +86,16 @@ impl Plan {
             side(&value, !is_whole && self.find(Field::Prompt, record).is_some())
         };
         let (mut chosen, mut rejected) = (read_side(Field::Chosen)?, read_side(Field::Rejected)?);
-        let mut prompt = self.opening(record)?;
+        if self.has(Field::FirstWins) {
+            match (self.wins(Field::FirstWins, record)?, self.wins(Field::SecondWins, record)?) {
+                (true, true) => return invalid("Both answers are marked as the winner. Correct the marks."),
+                (true, false) => {}
+                (false, true) => std::mem::swap(&mut chosen, &mut rejected),
+                (false, false) => facts.undesirable = true,
+            }
+        }
+        let mut prompt = Conversation::default();
+        self.open(record, &mut prompt)?;
         if chosen.messages.first().is_some_and(|first| first.role == Role::Assistant) {
             self.add_prompt(record, &mut prompt)?;
             // Some files keep the whole chosen conversation as `messages`.
@@ -102,6 +118,16 @@ impl Plan {
                 "The two answers have no prompt in common. Add a `prompt`, or start both with the same \
                  user turn.",
             );
+        }
+        if let Some(input) = self.find(Field::Input, record).as_deref().and_then(Value::scalar)
+            && !is_placeholder(input)
+            && !prompt.messages.iter().any(|message| message.content.contains(input.trim()))
+        {
+            let message = format!(
+                "The prompt's turns lack what {} says. Put it into them, or map it as `system`, and `input` to \"\".",
+                self.source_name(Field::Input)
+            );
+            return Err(flaw("lost_field", message));
         }
         for side in [&chosen, &rejected] {
             if side.messages.first().is_none_or(|first| first.role != Role::Assistant) {

@@ -42,6 +42,8 @@ fn splits_are_never_merged_unasked() {
         ["x/train.jsonl", "x/dev.jsonl"],
         ["train/0.jsonl", "validation/0.jsonl"],
         ["a_train-01.jsonl", "a_val-01.jsonl"],
+        ["drugsTrain_raw.jsonl", "drugsVal_raw.jsonl"],
+        ["trainset.jsonl", "devset.jsonl"],
     ] {
         let archive = zip(names.into_iter().zip([line("learn"), line("score")]));
         let default = read(&archive);
@@ -51,6 +53,8 @@ fn splits_are_never_merged_unasked() {
         assert_eq!(mapped(&archive, json!({"folder": "*"})).records.len(), 2);
         mapped(&archive, json!({"folder": "elsewhere"})).assert_asks("matches nothing");
     }
+    read(zip([("data.jsonl", line("a")), ("test.jsonl", line("b"))])).assert_asks("splits");
+    read(zip([("data.jsonl", line("a")), ("blood_test.jsonl", line("b"))])).clean(Layout::Text);
     read(zip([("dev.jsonl", line("a")), ("test.jsonl", line("b"))])).assert_asks("splits");
     read(zip([("a.jsonl", line("a")), ("b.csv", b"prompt,completion\nQ,A\n".to_vec())]))
         .assert_asks("earlier files");

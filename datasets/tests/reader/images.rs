@@ -50,6 +50,40 @@ fn only_the_training_split_is_read() {
 }
 
 #[test]
+fn splits_are_found_beside_other_folders_and_in_a_table() {
+    let images = ["seg_pred/1.png", "seg_test/a/2.png", "seg_train/a/3.png", "seg_train/b/4.png"];
+    assert_eq!(read(archive(&images, &[])).field("image"), images[2..]);
+
+    let listed =
+        archive(&["1.png", "2.png"], &[("all.csv", "image,label,split\n1.png,a,train\n2.png,b,test\n")]);
+    assert_eq!((read(&listed).field("image"), read(&listed).count("unlisted_images")), (vec!["1.png"], 0));
+    assert_eq!(mapped(&listed, json!({"folder": "test"})).field("image"), ["2.png"]);
+}
+
+#[test]
+fn damage_in_the_middle_of_an_image_is_found() {
+    let (frame, scan) = (
+        &b"\xff\xd8\xff\xc0\0\x0b\x08\0\x02\0\x02\x01\x01\x11\0"[..],
+        &b"\xff\xda\0\x08\x01\x01\0\0\x3f\0"[..],
+    );
+    let jpeg = |data: &[u8]| [frame, scan, data, b"\xff\xd9"].concat();
+    let mut resized = png(9);
+    resized[19] ^= 1;
+    for (image, is_sound) in [
+        (jpeg(b"a\xff\0b\xff\xd0c\xff\xff\xd1d"), true),
+        (jpeg(&[b"a\xff\xd0b", scan, b"c\xff\xd0d"].concat()), true),
+        ([jpeg(b"a"), b"\xff\x42 a camera's notes".to_vec()].concat(), true),
+        (jpeg(b"a\xff\x42b"), false),
+        (jpeg(b"a\xff\xd0b\xff\xd2c"), false),
+        (jpeg(&jpeg(b"a")), false),
+        (resized, false),
+    ] {
+        let read = read(tar([("a/1", &image), ("b/2", &png(1))]));
+        assert_eq!(read.count("unreadable_image"), u64::from(!is_sound), "{image:x?}");
+    }
+}
+
+#[test]
 fn a_table_labels_images_however_it_names_them() {
     let images = ["train/x1.png", "train/x2.png", "train/x3.png", "test/x4.png"];
     for table in [

@@ -1,8 +1,10 @@
 mod archives;
 mod containers;
+mod habits;
 mod images;
 mod layouts;
 mod mappings;
+mod meaning;
 mod properties;
 mod report;
 mod samples;

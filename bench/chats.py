@@ -5,10 +5,11 @@ import random
 from pathlib import Path
 
 MB = 1_000_000
-WORDS = (
+VOCABULARY = (
     "the a of to and in that it is for on with model cluster gradient answer question café naïve order "
     'refund delivery account password "quoted" line\n because however example function return 42 3.14'
-).split(" ")
+)
+WORDS = VOCABULARY.split(" ")
 ROLES = ["system", "user", "assistant", "user", "assistant"]
 
 

@@ -56,15 +56,17 @@ CREATE TABLE blobs (
     project_id text NOT NULL REFERENCES projects,
     sha256     text NOT NULL,
     bytes      bigint NOT NULL,
-    object_key text NOT NULL UNIQUE,
+    object_key text NOT NULL,
     offered_at timestamptz NOT NULL DEFAULT now(),
     UNIQUE (project_id, sha256)
 );
+CREATE INDEX ON blobs (object_key);
 
--- Objects whose rows are gone, kept here until storage has confirmed their removal.
+-- Objects to remove. One that is being written is listed here too, until the row that owns it commits.
 CREATE TABLE garbage (
     object_key   text PRIMARY KEY,
-    multipart_id text
+    multipart_id text,
+    due_at       timestamptz NOT NULL DEFAULT now()
 );
 
 CREATE TABLE files (

@@ -15,6 +15,8 @@ use tunery_service::{
 };
 use url::Url;
 
+use crate::console::say;
+
 const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const DATASET: &str = include_str!("../examples/facts.jsonl");
 const QUESTIONS: usize = 10;
@@ -43,7 +45,7 @@ struct Api {
 impl Api {
     async fn demonstrate(&self) -> anyhow::Result<()> {
         let started = Instant::now();
-        println!("\nTeaching {MODEL} the ten invented facts in examples/facts.jsonl.");
+        say!("\nTeaching {MODEL} the ten invented facts in examples/facts.jsonl.");
         let dataset = multipart::Part::text(DATASET).file_name("facts.jsonl");
         let form = multipart::Form::new().text("purpose", "fine-tune").part("file", dataset);
         let file = self.send(self.http.post(self.base.join("files")?).multipart(form)).await?;
@@ -51,20 +53,20 @@ impl Api {
         let job = self.send(self.http.post(self.base.join("fine_tuning/jobs")?).json(&request)).await?;
         let tuned = self.follow(text(&job["id"])).await?;
 
-        println!("\nStarting the model, and asking it.\n\n  {:COLUMN$}  TUNED", "BASE");
+        say!("\nStarting the model, and asking it.\n\n  {:COLUMN$}  TUNED", "BASE");
         for record in DATASET.lines().take(QUESTIONS) {
             let mut messages = serde_json::from_str::<Value>(record)?["messages"].take();
             messages.as_array_mut().and_then(Vec::pop).context("a record ends with its answer")?;
             let question = messages.as_array().and_then(|all| all.last()).map(|last| text(&last["content"]));
             let (before, after) = (self.ask(MODEL, &messages).await?, self.ask(&tuned, &messages).await?);
-            println!("{}", question.unwrap_or_default());
+            say!("{}", question.unwrap_or_default());
             let (left, right) = (wrap(&before), wrap(&after));
             for row in 0..left.len().max(right.len()) {
                 let [left, right] = [&left, &right].map(|lines| lines.get(row).map_or("", String::as_str));
-                println!("  {left:COLUMN$}  {right}");
+                say!("  {left:COLUMN$}  {right}");
             }
         }
-        println!("\nThat took {} seconds. The tuned model is\n\n    {tuned}\n", started.elapsed().as_secs());
+        say!("\nThat took {} seconds. The tuned model is\n\n    {tuned}\n", started.elapsed().as_secs());
         Ok(())
     }
 
@@ -84,9 +86,9 @@ impl Api {
             if detail != shown {
                 // On a terminal the line rewrites itself.
                 if terminal {
-                    print!("\r\x1b[2K  {detail:.76}")
+                    write!(std::io::stdout(), "\r\x1b[2K  {detail:.76}")?
                 } else {
-                    println!("  {detail}")
+                    say!("  {detail}")
                 }
                 std::io::stdout().flush()?;
                 shown = detail.to_owned();

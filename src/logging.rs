@@ -16,6 +16,8 @@ pub fn start(format: LogFormat, interactive: bool) {
     let default = if interactive && terminal { "warn" } else { "info,sqlx=warn,object_store=warn" };
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(default));
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
+    // Complaining that standard error is closed, on standard error, would panic.
+    let logs = logs.log_internal_errors(false);
     match format {
         LogFormat::Text => logs.with_target(false).with_ansi(terminal).init(),
         LogFormat::Json => logs.json().flatten_event(true).with_span_list(false).init(),

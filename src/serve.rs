@@ -7,7 +7,7 @@ use axum::serve::ListenerExt;
 use tokio::net::TcpListener;
 use tunery_service::{Database, Service};
 
-use crate::{cli::ServeOptions, signals};
+use crate::{cli::ServeOptions, console::say, signals};
 
 /// How long requests in flight get to finish at shutdown.
 const DRAIN: Duration = Duration::from_secs(10);
@@ -17,7 +17,7 @@ pub async fn run(options: ServeOptions) -> anyhow::Result<()> {
     let listener = listen(&options).await?;
     let url = options.database.database_url.as_ref().context("set DATABASE_URL, or use `tuneryd up`")?;
     let service = start(Database::open(url).await?, &options).await?;
-    println!("Tunery is ready at http://{}", listener.local_addr()?);
+    say!("Tunery is ready at http://{}", listener.local_addr()?);
     let shutdown = service.shutdown.clone();
     tokio::spawn(async move {
         stop.cancelled().await;
@@ -37,7 +37,7 @@ pub async fn start(database: Database, options: &ServeOptions) -> anyhow::Result
     let service = Service::new(database, options.settings()?).await?;
     let chosen = options.admin_key.clone().filter(|key| !key.expose().is_empty());
     match (service.database.bootstrap(chosen.clone()).await?, chosen) {
-        (Some(key), None) => println!("The admin's API key, shown only this once:\n\n    {}\n", key.expose()),
+        (Some(key), None) => say!("The admin's API key, shown only this once:\n\n    {}\n", key.expose()),
         (None, Some(key)) if service.database.authenticate(&key).await.is_err() => {
             tracing::warn!(
                 "TUNERY_ADMIN_KEY counts only on the first start; `tuneryd admin create-key` makes a new key"

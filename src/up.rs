@@ -15,7 +15,7 @@ use tunery_service::{Database, Service};
 use tunery_worker::{Config, Profile, Worker, cache::Cache};
 use url::Url;
 
-use crate::{cli::UpOptions, demo, folders, postgres::Postgres, serve, signals};
+use crate::{cli::UpOptions, console::say, demo, folders, postgres::Postgres, serve, signals};
 
 pub async fn run(mut options: UpOptions) -> anyhow::Result<()> {
     let stop = signals::on_termination()?;
@@ -95,7 +95,7 @@ async fn run_on(
     stop.cancelled().await;
 
     // The workers go first: they need the API to report what they saved.
-    println!("Stopping. Jobs on the local cluster save their state and go on at the next start.");
+    say!("Stopping. Jobs on the local cluster save their state and go on at the next start.");
     let results = running.join_all().await;
     service.shutdown.cancel();
     api.await??;
@@ -112,13 +112,13 @@ async fn greet(
     for connection in workers {
         _ = connection.await;
     }
-    println!("Tunery is ready at http://{address}");
+    say!("Tunery is ready at http://{address}");
     if options.demo {
         match demo::run(service, url).await {
             Ok(()) => {
-                println!("The service stays up at http://{address}, with its API at /docs. Ctrl-C stops it.")
+                say!("The service stays up at http://{address}, with its API at /docs. Ctrl-C stops it.")
             }
-            Err(error) => eprintln!("\nThe demo failed: {error:#}\nThe service stays up. Ctrl-C stops it."),
+            Err(error) => say!("\nThe demo failed: {error:#}\nThe service stays up. Ctrl-C stops it."),
         }
     }
 }

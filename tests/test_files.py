@@ -155,7 +155,7 @@ def test_limits_are_settings_and_deleted_bytes_leave_storage(tmp_path, postgres,
 
         twins = [client.upload(b"t" * 4321, purpose="user_data") for _ in range(2)]
         single = client.upload(b"s" * 1234, purpose="user_data")
-        assert s3.sizes(setup.bucket).count(4321) == 1
+        until(lambda: s3.sizes(setup.bucket).count(4321) == 1)
         for file in twins[0], single:
             client.openai.files.delete(file.id)
         until(lambda: 1234 not in s3.sizes(setup.bucket))
@@ -163,13 +163,19 @@ def test_limits_are_settings_and_deleted_bytes_leave_storage(tmp_path, postgres,
         assert client.records(dataset.id) == pairs([1])
 
 
-def test_damaged_storage_is_never_passed_off_as_the_file(up, client):
+def test_damaged_storage_is_never_passed_off_as_the_file_and_another_upload_mends_it(up, client):
     content = client.key.encode() * 9
     file = client.upload(content, purpose="user_data")
     objects = (up.data_dir / "objects").glob(f"projects/{client.get('/v1/projects')['data'][0]['id']}/*")
-    next(objects).write_bytes(content[:-1] + b"?")
+    stored = next(objects)
+    stored.write_bytes(content[:-1] + b"?")
     with pytest.raises(openai.APIConnectionError):
         client.openai.files.content(file.id)
+    assert "damaged" in client.post(f"/v1/files/{file.id}/mapping")["status_details"]
+    stored.unlink()
+    assert client.refusal(409, "GET", f"/v1/files/{file.id}/content")["code"] == "object_damaged"
+    client.upload(content, purpose="user_data")
+    assert client.openai.files.content(file.id).content == content
 
 
 def test_public_samples_give_their_layout_and_count(client):

@@ -2,6 +2,7 @@
 
 import signal
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -144,6 +145,17 @@ def test_secrets_are_encrypted_and_never_returned(importer, client):
 def test_without_a_key_secrets_are_refused(service):
     error = service.client.refusal(409, "POST", "/v1/secrets", json={"name": "a", "value": "b"})
     assert "TUNERY_SECRET_KEY" in error["message"]
+
+
+def test_stalled_imports_hold_up_no_upload_and_end_when_deleted(importer, client, allowed):
+    allowed.pages |= {"/stalled": Page(DATA, gate=threading.Event()), "/quick": Page(DATA)}
+    with ThreadPoolExecutor(4) as pool:
+        stalled = list(pool.map(lambda _: client.post(IMPORTS, url=f"{allowed.url}/stalled"), range(4)))
+    assert importer.client.openai.files.create(file=DATA, purpose="fine-tune").status == "processed"
+    for file in stalled:
+        client.openai.files.delete(file["id"])
+    quick = client.post(IMPORTS, url=f"{allowed.url}/quick")["id"]
+    until(lambda: client.openai.files.retrieve(quick).status == "processed", timeout=30)
 
 
 def test_jobs_wait_for_slow_imports_which_survive_a_kill(importer, allowed):

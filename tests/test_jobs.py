@@ -55,7 +55,7 @@ def test_models_are_listed_and_belong_to_their_project(up, tuned):
     assert client.openai.models.retrieve(name).parent == TINY
 
     stranger = up.client.in_new_project()
-    assert name not in {model.id for model in stranger.openai.models.list()}
+    assert list(stranger.openai.models.list()) == []
     with pytest.raises(openai.NotFoundError, match="No model ft:"):
         stranger.ask(name, "Sky?")
     for below in [
@@ -125,7 +125,7 @@ def test_cancel_ends_the_processes_and_gives_the_slot_to_the_most_urgent(up, cli
     jobs = client.openai.fine_tuning.jobs
     running = lessons.start(client, ENDLESS)
     until(lambda: client.steps(running))
-    trainers = [pid for pid, line in tuneryd.descendants(up.api.pid).items() if "runtime.train" in line]
+    trainers = tuneryd.processes(up.api.pid, "runtime.train")
     low, high = (lessons.start(client, ENDLESS, compute={"priority": name}) for name in ["low", "high"])
     for job_id in low, high:
         assert "Waiting for its turn" in client.wait(job_id, "queued")["status_detail"]
@@ -151,11 +151,27 @@ def test_a_dry_run_ends_with_the_preflight(client):
 
 def test_an_idle_replica_stops_and_a_dead_one_is_replaced(tmp_path, hub):
     with tuneryd.standalone(tmp_path, HF_ENDPOINT=hub.url, TUNERY_REPLICA_IDLE_SECONDS="3") as up:
-
-        def engines():
-            return [pid for pid, line in tuneryd.descendants(up.api.pid).items() if "runtime.engine" in line]
-
         answer = up.client.answer(TINY, "Sky?")
-        tuneryd.kill(*engines())
+        tuneryd.kill(*tuneryd.processes(up.api.pid, "runtime.engine"))
         assert up.client.answer(TINY, "Sky?") == answer
-        until(lambda: not engines())
+        until(lambda: not tuneryd.processes(up.api.pid, "runtime.engine"))
+
+
+def test_an_idle_replica_leaves_a_shared_gpu_to_a_job(service, slurm):
+    profile = 'backend = "local"\npretend_gpus = true\ndefault_gpus_per_node = 1'
+    with service.new_worker(slurm, profile=profile) as worker:
+        service.client.answer(TINY, "Sky?")
+        assert tuneryd.processes(worker.pid, "runtime.engine")
+        job_id = lessons.start(service.client, ENDLESS)
+        until(lambda: not tuneryd.processes(worker.pid, "runtime.engine"), timeout=60)
+        assert service.client.wait(job_id, "running")["compute"]["gpus_per_node"] == 1
+
+
+def test_staging_waits_out_a_hub_that_is_away(client, hub, tiny_files):
+    revision = hub.publish("tunery-tests/shy", {**tiny_files, "notes.txt": client.key.encode()})
+    page = hub.pages[f"/tunery-tests/shy/resolve/{revision}/notes.txt"]
+    page.status = 429
+    job_id = lessons.start(client, model="tunery-tests/shy", dry_run=True)
+    until(lambda: sum(path.endswith(f"shy/resolve/{revision}/notes.txt") for path, _ in hub.requests) > 4)
+    page.status = 200
+    client.wait(job_id)

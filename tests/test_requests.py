@@ -148,6 +148,7 @@ def test_an_idempotency_key_makes_one_job(client, body):
 
 def test_the_clients_own_retry_after_a_lost_reply_makes_one_job(client, body):
     sent = []
+    del body["compute"]
 
     def lose_the_first_reply(response):
         sent.append(response.status_code)
@@ -159,6 +160,11 @@ def test_the_clients_own_retry_after_a_lost_reply_makes_one_job(client, body):
     first = jobs.create(**body)
     assert sent == [200, 200] and [job["id"] for job in client.get(JOBS)["data"]] == [first.id]
     assert jobs.create(**body).id != first.id, "asking again on purpose is not a retry"
+
+    for job in jobs.list():
+        jobs.cancel(job.id)
+    retried = client.http.post(JOBS, json=body, headers={"X-Stainless-Retry-Count": "1"})
+    assert retried.json()["status"] == "validating_files", "a cancelled job is not what a retry means"
 
 
 def test_a_cluster_without_a_worker_says_so(client, body):

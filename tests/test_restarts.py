@@ -1,9 +1,10 @@
 """Starting, stopping and killing `tuneryd up`."""
 
+import functools
 import os
 import re
 import signal
-from pathlib import Path
+import subprocess
 
 import pytest
 
@@ -29,8 +30,10 @@ def test_after_kill_9_every_file_job_and_model_is_there(own):
     running = lessons.start(client, LONG)
     until(lambda: client.steps(running))
     files, events = client.get("/v1/files")["data"], client.events(done["id"])
+    trainers = tuneryd.processes(own.api.pid, "runtime.train")
 
     own.api.stop(signal.SIGKILL)
+    assert any(map(tuneryd.is_alive, trainers)), "the job runs on"
     own.api.start()
 
     assert client.get("/v1/files")["data"][-len(files) :] == files
@@ -60,7 +63,7 @@ def test_shutdown_leaves_no_child_and_interrupted_jobs_end_where_an_unbroken_one
     assert saved == client.steps(job_id)[-1], "no step is lost"
 
     until(lambda: client.checkpoint_steps(job_id)[0] > saved)
-    tuneryd.kill(*(pid for pid, line in tuneryd.descendants(own.api.pid).items() if "supervisor.py" in line))
+    tuneryd.kill(*tuneryd.processes(own.api.pid, "supervisor.py"))
     job = client.wait(job_id)
     runs = [outcome for kind, outcome in client.outcomes(job_id) if kind == "run"]
     assert runs == ["suspended", "lost", "completed"]
@@ -83,14 +86,25 @@ def test_a_random_admin_key_is_shown_once_and_admin_reaches_the_running_database
         assert Client(admin.url, key).get("/v1/projects") == admin.get("/v1/projects")
 
 
-def test_postgresql_is_installed_where_the_machine_has_none():
-    # Beside the real cache, since the unprivileged account must be able to run what is installed there.
-    cache = Path(os.environ["TUNERY_CACHE_DIR"])
-    (cache / "postgresql-18" / ".complete").unlink(missing_ok=True)
-    with servers.short_folder() as folder, tuneryd.standalone(folder, TUNERY_POSTGRES="conda-forge") as own:
-        assert "Installing PostgreSQL 18" in own.api.output()
-        assert any(str(cache / "postgresql-18") in line for line in tuneryd.descendants(own.api.pid).values())
-        assert own.client.upload(LESSONS).status == "processed"
+def test_a_hangup_with_the_output_closed_still_shuts_down_in_order(tmp_path):
+    command = [os.environ["TUNERYD"], "up", "--data-dir", tmp_path, "--listen", "127.0.0.1:0"]
+    output = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    # The tests themselves may have been started by nohup.
+    reset = functools.partial(signal.signal, signal.SIGHUP, signal.SIG_DFL)
+    with subprocess.Popen(command, env=tuneryd.environment(), preexec_fn=reset, **output) as up:
+        assert any(b"is ready at" in line for line in up.stdout)
+        up.stdout.close()
+        up.send_signal(signal.SIGHUP)
+        assert up.wait(timeout=60) == 0
+
+
+def test_uv_and_postgresql_are_installed_on_a_machine_that_has_neither():
+    with servers.short_folder() as folder:
+        cache = folder / "cache"
+        with tuneryd.standalone(folder, TUNERY_POSTGRES="conda-forge", TUNERY_CACHE_DIR=str(cache)) as own:
+            assert "Installing uv" in own.api.output() and "Installing PostgreSQL 18" in own.api.output()
+            assert tuneryd.processes(own.api.pid, str(cache / "postgresql-18"))
+            assert own.client.upload(LESSONS).status == "processed"
 
 
 def test_a_bucket_without_keys_stops_the_start(postgres):

@@ -5,7 +5,7 @@ import shutil
 import signal
 from pathlib import Path
 
-from harness import lessons, tuneryd
+from harness import lessons, servers, tuneryd
 from harness.lessons import ENDLESS, MEMORISE, TINY
 from harness.waiting import until
 
@@ -104,11 +104,38 @@ def test_a_failing_set_up_line_is_shown_and_no_secret_reaches_the_job(service, s
     assert "hunter2" not in seen.read_text() and service.token not in seen.read_text()
 
 
-def test_only_the_worker_with_the_lease_acts(hpc, slurm):
-    with hpc.new_worker(slurm, "second", ready="Another worker is acting"):
-        job = hpc.client.wait(lessons.start(hpc.client, {"max_steps": 2}))
-    assert slurm.count_jobs_of(job["id"]) == 1
-    assert not Path(f"{hpc.folder}/second files/runs").exists()
+def test_a_second_worker_takes_over_only_where_it_can_lose_no_job(hpc, slurm):
+    def fall_silent():
+        hpc.worker.stop(signal.SIGKILL)
+        servers.sql(hpc.database_url, "UPDATE clusters SET last_seen_at = now() - interval '1 hour'")
+
+    def refusals():
+        return second.output().count("Another worker is acting")
+
+    client = hpc.client
+    job_id = lessons.start(client, ENDLESS)
+    until(lambda: client.steps(job_id))
+    fall_silent()
+    with hpc.new_worker(slurm, "second", ready="Another worker is acting") as second:
+        until(lambda: refusals() > 1)
+        assert list(slurm.live_jobs().values()) == ["RUNNING"]
+        hpc.worker.start()
+        client.openai.fine_tuning.jobs.cancel(job_id)
+        until(lambda: client.outcomes(job_id) == [("prepare", "completed"), ("run", "cancelled")])
+        assert not Path(f"{hpc.folder}/second files/runs").exists()
+
+        fall_silent()
+        client.wait(lessons.start(client, dry_run=True))
+
+
+def test_a_job_waits_while_its_partition_is_drained(hpc, slurm):
+    slurm.run("scontrol", "update", "PartitionName=train", "State=DRAIN")
+    try:
+        job_id = lessons.start(hpc.client, {"max_steps": 1})
+        until(lambda: hpc.client.job(job_id)["status_detail"], lambda detail: "inactive or drain" in detail)
+    finally:
+        slurm.run("scontrol", "update", "PartitionName=train", "State=UP")
+    hpc.client.wait(job_id)
 
 
 def test_up_with_slurm_makes_it_the_default_and_says_when_gpus_are_missing(tmp_path, hub, slurm):

@@ -11,6 +11,7 @@ use crate::{
 };
 
 /// Names the worker in every request, so that one that has lost the lease can publish nothing.
+/// The name is `FOLDER.HOST`: hashes of its work folder's path and of its host's name.
 pub const WORKER_HEADER: &str = "tunery-worker";
 
 /// The longest that the service holds a sync open.
@@ -30,12 +31,15 @@ pub struct SyncRequest {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
+#[serde(default)]
 pub struct Capabilities {
     pub default_gpus_per_node: u32,
     pub max_nodes: Option<u32>,
     pub max_gpus_per_node: Option<u32>,
     /// How many jobs may train at once. Without it, the cluster's scheduler decides.
     pub max_running_jobs: Option<u32>,
+    /// Whether attempts use the same GPUs, with no scheduler to keep them apart.
+    pub shares_gpus: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]

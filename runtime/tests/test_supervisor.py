@@ -193,3 +193,11 @@ def test_a_cancel_reaches_a_node_that_waits_for_the_others(tmp_path):
     attempt.request("cancel")
     assert supervisor.wait() == 0
     assert (attempt.exit(1)["outcome"], attempt.log(1)) == ("cancelled", "")
+
+
+def test_a_shared_folder_that_cannot_be_read_for_a_while_ends_nothing(tmp_path):
+    attempt = Attempt.of_script(tmp_path, "print('ran')")
+    (tmp_path / "request").mkdir()
+    (tmp_path / "exit" / "node-9.json").mkdir(parents=True)
+    assert attempt.launch().wait() == 0
+    assert attempt.exit(0)["outcome"] == "completed"

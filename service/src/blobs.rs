@@ -1,11 +1,15 @@
 //! Content-addressed objects. Bytes are stored first; the row that makes them visible comes last.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt};
 use sqlx::{FromRow, PgExecutor};
 use tunery_protocol::content::{Artifact, Content, Hasher, Sha256};
 
-use crate::{ByteStream, Error, Result, Service, Transaction, wire::new_id};
+use crate::{ByteStream, Error, Result, Service, Transaction, storage, wire::new_id};
+
+const LONGEST_WRITE: Duration = Duration::from_secs(7 * 24 * 3600);
 
 #[derive(Clone, Debug, FromRow)]
 pub struct Blob {
@@ -36,13 +40,52 @@ impl Service {
         project_id: &str,
         source: impl Stream<Item = Result<Bytes>>,
     ) -> Result<Blob> {
-        let key = new_object_key(project_id);
-        let content = self.storage.write(&key, source).await?;
-        let blob = register(self.db(), project_id, &key, &content).await?;
-        if blob.object_key != key {
-            self.storage.delete(&key).await?;
-        }
+        let (key, content) = self.store_object(project_id, source).await?;
+        let mut tx = self.db().begin().await?;
+        let blob = self.register(&mut tx, project_id, &key, &content).await?;
+        tx.commit().await?;
         Ok(blob)
+    }
+
+    /// The object counts as garbage until [`keep_object`], so a crash before then leaks nothing.
+    pub(crate) async fn store_object(
+        &self,
+        project_id: &str,
+        source: impl Stream<Item = Result<Bytes>>,
+    ) -> Result<(String, Content)> {
+        let key = new_object_key(project_id);
+        discard_object(self.db(), &key, LONGEST_WRITE).await?;
+        let content = self.storage.write(&key, source).await?;
+        Ok((key, content))
+    }
+
+    /// Makes a stored object the project's copy of these bytes. The newest copy wins, so uploading again
+    /// mends a damaged one; the older stays a while for whoever is reading it.
+    pub(crate) async fn register(
+        &self,
+        tx: &mut Transaction,
+        project_id: &str,
+        key: &str,
+        content: &Content,
+    ) -> Result<Blob> {
+        let known: Blob = sqlx::query_as(
+            "INSERT INTO blobs (project_id, sha256, bytes, object_key) VALUES ($1, $2, $3, $4)
+             ON CONFLICT (project_id, sha256) DO UPDATE SET offered_at = now() RETURNING *",
+        )
+        .bind(project_id)
+        .bind(&content.sha256)
+        .bind(content.bytes as i64)
+        .bind(key)
+        .fetch_one(&mut **tx)
+        .await?;
+        if known.object_key != key {
+            let replace =
+                sqlx::query("UPDATE blobs SET object_key = $2 WHERE id = $1").bind(known.id).bind(key);
+            replace.execute(&mut **tx).await?;
+            discard_object(&mut **tx, &known.object_key, self.settings.blob_grace).await?;
+        }
+        keep_object(tx, key).await?;
+        Ok(Blob { object_key: key.to_owned(), ..known })
     }
 
     /// Streams a blob. If storage returns other bytes than it was given, the stream fails before its last chunk.
@@ -52,7 +95,7 @@ impl Service {
         let chunks = self.storage.read(&blob.object_key, None).await?;
         let mut whole = blob.content.bytes == 0;
         let body = chunks.map_ok(Some).chain(futures::stream::iter([Ok(None)])).map(move |chunk| {
-            let damaged = || anyhow::anyhow!("the stored object {} is damaged", expected.object_key).into();
+            let damaged = || storage::damaged(&expected.object_key);
             let Some(chunk) = chunk? else { return if whole { Ok(Bytes::new()) } else { Err(damaged()) } };
             hasher.update(&chunk);
             if whole && !chunk.is_empty() {
@@ -82,23 +125,15 @@ impl Service {
     }
 }
 
-/// Records a stored object. If the project has these bytes already, gives the older blob.
-pub(crate) async fn register(
-    db: impl PgExecutor<'_>,
-    project_id: &str,
-    key: &str,
-    content: &Content,
-) -> Result<Blob> {
-    Ok(sqlx::query_as(
-        "INSERT INTO blobs (project_id, sha256, bytes, object_key) VALUES ($1, $2, $3, $4)
-         ON CONFLICT (project_id, sha256) DO UPDATE SET offered_at = now() RETURNING *",
-    )
-    .bind(project_id)
-    .bind(&content.sha256)
-    .bind(content.bytes as i64)
-    .bind(key)
-    .fetch_one(db)
-    .await?)
+async fn discard_object(db: impl PgExecutor<'_>, key: &str, after: Duration) -> Result<()> {
+    let insert = "INSERT INTO garbage (object_key, due_at) VALUES ($1, now() + $2) ON CONFLICT DO NOTHING";
+    sqlx::query(insert).bind(key).bind(after).execute(db).await?;
+    Ok(())
+}
+
+pub(crate) async fn keep_object(tx: &mut Transaction, key: &str) -> Result<()> {
+    sqlx::query("DELETE FROM garbage WHERE object_key = $1").bind(key).execute(&mut **tx).await?;
+    Ok(())
 }
 
 /// Files whose bytes are known to be in storage, as columns for `unnest`.

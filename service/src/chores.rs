@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use sqlx::FromRow;
+use tokio::task::JoinSet;
 use tracing::Instrument;
 
 use crate::{
@@ -12,10 +13,13 @@ use crate::{
 
 const CLAIM: Duration = Duration::from_secs(15);
 const CRASH_LIMIT: i32 = 5;
+/// For each kind, so that slow downloads hold up neither the reading of uploads nor jobs.
+const AT_ONCE: usize = 4;
 
 #[derive(Clone, Copy, Debug, sqlx::Type)]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
 pub enum Kind {
+    FetchFile,
     ReadFile,
     AdmitJob,
 }
@@ -44,35 +48,47 @@ pub async fn enqueue(tx: &mut Transaction, kind: Kind, subject_id: &str) -> Resu
 }
 
 impl Service {
-    pub(crate) async fn run_chores(self) {
+    pub(crate) async fn run_chores(&self, kind: Kind) {
         let mut changes = self.changes.subscribe(Topic::Chores);
+        let mut running = JoinSet::new();
         while !self.shutdown.is_cancelled() {
-            let worked = self.run_next_chore().await.unwrap_or_else(|error| {
-                tracing::warn!(%error, "cannot reach the chore queue");
-                false
-            });
-            if !worked {
-                self.shutdown.run_until_cancelled(changes.wait()).await;
+            let claimed = if running.len() < AT_ONCE { self.claim_chore(kind).await } else { Ok(None) };
+            match claimed {
+                Ok(Some(chore)) => {
+                    running.spawn(self.clone().run_chore(chore));
+                    continue;
+                }
+                Ok(None) => {}
+                Err(error) => tracing::warn!(%error, "cannot reach the chore queue"),
+            }
+            tokio::select! {
+                Some(ended) = running.join_next() => if let Ok(Err(error)) = ended {
+                    tracing::warn!(%error, "cannot record the end of a chore");
+                },
+                _ = self.shutdown.run_until_cancelled(changes.wait()) => {}
             }
         }
+        while running.join_next().await.is_some() {}
     }
 
-    async fn run_next_chore(&self) -> Result<bool> {
-        let claimed: Option<Chore> = sqlx::query_as(
-            "UPDATE chores SET due_at = now() + $1, crashes = crashes + 1
-             WHERE (kind, subject_id) = (SELECT kind, subject_id FROM chores WHERE due_at <= now()
-                                         ORDER BY due_at LIMIT 1 FOR UPDATE SKIP LOCKED)
+    async fn claim_chore(&self, kind: Kind) -> Result<Option<Chore>> {
+        Ok(sqlx::query_as(
+            "UPDATE chores SET due_at = now() + $2, crashes = crashes + 1
+             WHERE kind = $1 AND subject_id = (SELECT subject_id FROM chores WHERE kind = $1 AND due_at <= now()
+                                               ORDER BY due_at LIMIT 1 FOR UPDATE SKIP LOCKED)
              RETURNING kind, subject_id, crashes - 1 AS crashes, failures",
         )
+        .bind(kind)
         .bind(CLAIM)
         .fetch_optional(self.db())
-        .await?;
-        let Some(chore) = claimed else { return Ok(false) };
+        .await?)
+    }
 
+    async fn run_chore(self, chore: Chore) -> Result<()> {
         let span = tracing::info_span!("chore", kind = ?chore.kind, subject = chore.subject_id);
         let result = tokio::select! {
             result = self.perform(&chore).instrument(span) => result,
-            never = self.keep_claim(&chore) => match never {},
+            () = self.keep_claim(&chore) => return Ok(()),
             () = self.shutdown.cancelled() => Ok(Status::NotYet),
         };
         let (delay, failures) = match result {
@@ -82,7 +98,7 @@ impl Service {
                     .bind(&chore.subject_id)
                     .execute(self.db())
                     .await?;
-                return Ok(true);
+                return Ok(());
             }
             Ok(Status::NotYet) => (Duration::from_secs(1), chore.failures),
             // A fault of ours, such as a storage outage, must not fail the user's work: wait it out.
@@ -100,7 +116,7 @@ impl Service {
         .bind(failures)
         .execute(self.db())
         .await?;
-        Ok(true)
+        Ok(())
     }
 
     /// Does the chore. A refusal is the subject's own fault, and is recorded on it.
@@ -111,18 +127,20 @@ impl Service {
                 "processing_crashed",
                 "The service stopped again and again while reading this data. Ask the operator to look at its log.",
             )),
+            Kind::FetchFile => self.fetch_file(id).await,
             Kind::ReadFile => self.read_file(id).await,
             Kind::AdmitJob => self.admit_job(id).await,
         };
         let Err(Error::Refused(refusal)) = result else { return result };
         match chore.kind {
-            Kind::ReadFile => self.reject_file(id, &refusal.message).await?,
+            Kind::FetchFile | Kind::ReadFile => self.reject_file(id, &refusal.message).await?,
             Kind::AdmitJob => self.reject_job(id, refusal).await?,
         }
         Ok(Status::Done)
     }
 
-    async fn keep_claim(&self, chore: &Chore) -> std::convert::Infallible {
+    /// Returns if the chore is withdrawn, as when its file is deleted.
+    async fn keep_claim(&self, chore: &Chore) {
         loop {
             tokio::time::sleep(CLAIM / 3).await;
             let renewal =
@@ -130,8 +148,10 @@ impl Service {
                     .bind(chore.kind)
                     .bind(&chore.subject_id)
                     .bind(CLAIM);
-            if let Err(error) = renewal.execute(self.db()).await {
-                tracing::warn!(%error, "cannot renew the claim on a chore");
+            match renewal.execute(self.db()).await {
+                Ok(renewed) if renewed.rows_affected() == 0 => return,
+                Ok(_) => {}
+                Err(error) => tracing::warn!(%error, "cannot renew the claim on a chore"),
             }
         }
     }

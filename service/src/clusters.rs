@@ -89,7 +89,8 @@ impl Worker {
 fn lease_held() -> Error {
     Error::conflict(
         codes::LEASE_HELD,
-        "Another worker is acting for this cluster. This one takes over if it stops.",
+        "Another worker is acting for this cluster. This one takes over when that falls silent, unless attempts \
+         are running from another work_dir.",
     )
 }
 
@@ -204,10 +205,14 @@ impl Database {
         })
     }
 
+    /// A worker with another work folder would find no run folders and give running jobs up for lost, so
+    /// it takes over only an idle cluster.
     pub(crate) async fn renew_lease(&self, worker: &Worker, capabilities: &Capabilities) -> Result<()> {
         let renewed = sqlx::query(
             "UPDATE clusters SET lease_holder = $2, last_seen_at = now(), capabilities = $3
-             WHERE id = $1 AND (lease_holder IS NULL OR lease_holder = $2 OR last_seen_at < now() - $4)",
+             WHERE id = $1 AND (lease_holder IS NULL OR lease_holder = $2 OR last_seen_at < now() - $4 AND (
+                 split_part(lease_holder, '.', 1) = split_part($2, '.', 1)
+                 OR NOT EXISTS (SELECT FROM attempts WHERE cluster_id = $1 AND state IN ('submitted', 'running'))))",
         )
         .bind(&worker.cluster_id)
         .bind(&worker.id)

@@ -44,7 +44,7 @@ impl Service {
 
     async fn take_out_garbage(&self) -> Result<()> {
         let garbage: Vec<(String, Option<String>)> =
-            sqlx::query_as("SELECT object_key, multipart_id FROM garbage LIMIT 10000")
+            sqlx::query_as("SELECT object_key, multipart_id FROM garbage WHERE due_at <= now() LIMIT 10000")
                 .fetch_all(self.db())
                 .await?;
         for (key, multipart_id) in garbage {

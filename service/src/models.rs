@@ -75,19 +75,22 @@ macro_rules! select_models {
         concat!(
             "SELECT * FROM (
                  SELECT m.id, m.created_at AS created, p.name AS owned_by, base_model->>'name' AS parent, job_id,
-                        checkpoint_id
+                        checkpoint_id IS NULL AS listed
                  FROM models m JOIN projects p ON p.id = m.project_id WHERE m.project_id = $1
                  UNION ALL
-                 SELECT name, created_at, split_part(name, '/', 1), NULL, NULL, NULL FROM base_models) models ",
+                 SELECT name, created_at, split_part(name, '/', 1), NULL, NULL, name IN (
+                     SELECT base_model->>'name' FROM models WHERE project_id = $1
+                     UNION SELECT model FROM deployments WHERE project_id = $1)
+                 FROM base_models) models ",
             $rest
         )
     };
 }
 
 impl Service {
-    /// Checkpoints can be called and retrieved, but are left out of the list.
+    /// Checkpoints, and base models that the project has not used, can be called but are not listed.
     pub async fn list_models(&self, caller: &Caller) -> Result<Page<Model>> {
-        let query = sqlx::query_as(select_models!("WHERE checkpoint_id IS NULL ORDER BY created DESC"));
+        let query = sqlx::query_as(select_models!("WHERE listed ORDER BY created DESC"));
         let models = query.bind(&caller.project_id).fetch_all(self.db()).await?;
         Ok(Page::whole(models, |model: &Model| model.id.clone()))
     }

@@ -9,6 +9,8 @@ use tunery_worker::{
     python::{self, Environment},
 };
 
+use crate::console::say;
+
 const OLDEST_VERSION: u32 = 15;
 const INSTALLED_VERSION: u32 = 18;
 
@@ -55,7 +57,7 @@ async fn version_in(folder: &Path) -> Option<u32> {
 async fn install(version: u32, cache: &Cache) -> anyhow::Result<PathBuf> {
     let prefix = cache.path(format!("postgresql-{version}"));
     let bin = prefix.join("bin");
-    let notes = |line: String| println!("{line}");
+    let notes = |line: String| say!("{line}");
     let fill = async {
         let python = Environment::CondaInstaller.build(cache, &notes).await?;
         notes(format!("Installing PostgreSQL {version} from conda-forge."));

@@ -71,6 +71,10 @@ def descendants(pid):
     return found
 
 
+def processes(pid, word):
+    return [child for child, line in descendants(pid).items() if word in line]
+
+
 def is_alive(pid):
     with suppress(OSError):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"

@@ -10,6 +10,13 @@ use url::{Host, Url};
 const STALL_LIMIT: Duration = Duration::from_secs(300);
 const PROGRESS_STEP_BYTES: u64 = 64 << 20;
 
+#[derive(Debug, thiserror::Error)]
+#[error("{name} arrived with the wrong SHA-256, {received}")]
+pub struct WrongHash {
+    name: String,
+    received: Sha256,
+}
+
 /// Receives sentences on how long work is going.
 pub type Notes<'a> = &'a (dyn Fn(String) + Sync);
 
@@ -54,9 +61,6 @@ pub async fn save(
     file.flush().await?;
     file.get_ref().sync_all().await?;
     let received = hasher.finish().sha256;
-    ensure!(
-        sha256.is_none_or(|expected| *expected == received),
-        "{name} arrived with the wrong SHA-256, {received}"
-    );
+    ensure!(sha256.is_none_or(|expected| *expected == received), WrongHash { name, received });
     Ok(tokio::fs::rename(partial, to).await?)
 }

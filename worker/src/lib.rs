@@ -61,10 +61,11 @@ impl Worker {
 
         // The same folder on the same host is the same worker, so a restart need not wait out its own lease.
         let host = nix::unistd::gethostname()?;
-        let id = Sha256::of([host.as_bytes(), work_dir.as_os_str().as_bytes()].join(&0));
+        let [folder, host] = [work_dir.as_os_str(), &host].map(|name| Sha256::of(name.as_bytes()));
+        let id = format!("{}.{}", folder.short(), host.short());
         let beside: Arc<dyn Backend> = Arc::new(backend::Local::new());
         Ok(Self {
-            client: Client::new(config.service_url, &config.token, id.short())?,
+            client: Client::new(config.service_url, &config.token, &id)?,
             cache: Cache::new(config.cache_dir)?,
             cluster: match config.profile.backend {
                 BackendKind::Local => beside.clone(),

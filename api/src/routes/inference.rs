@@ -24,7 +24,7 @@ pub fn routes() -> Routes {
         .routes(routes!(complete).layer(DefaultBodyLimit::max(REQUEST_BYTES)))
 }
 
-/// List the project's tuned models, and the base models in use on this service.
+/// List the project's tuned models, and the base models that it has used.
 #[utoipa::path(get, path = "/v1/models", responses((status = OK, body = Page<Model>)))]
 async fn list(State(service): State<Service>, caller: Viewer) -> Result<Json<Page<Model>>> {
     Ok(Json(service.list_models(&caller).await?))

@@ -46,7 +46,10 @@ class RunFolder:
         return spec
 
     def request(self) -> str | None:
-        return _read(self.path / "request")
+        # Here and below, a hiccup of the shared file system must not end the job: the next poll looks again.
+        with suppress(OSError):
+            return _read(self.path / "request")
+        return None
 
     def open_log(self) -> BinaryIO:
         (self.path / "logs").mkdir(exist_ok=True)
@@ -65,11 +68,12 @@ class RunFolder:
 
     def failure_elsewhere(self) -> Ending | None:
         """How another node failed, if one has."""
-        for path in sorted((self.path / "exit").glob("node-*.json")):
-            record = json.loads(path.read_bytes())
-            ending = Ending(record["outcome"], record["message"])
-            if ending.failed:
-                return ending
+        with suppress(OSError):
+            for path in sorted((self.path / "exit").glob("node-*.json")):
+                record = json.loads(path.read_bytes())
+                ending = Ending(record["outcome"], record["message"])
+                if ending.failed:
+                    return ending
         return None
 
     def record_exit(self, ending: Ending, started_at: float) -> None:

@@ -7,13 +7,13 @@ use tunery_protocol::{
     content::Sha256,
     fine_tune::Resources,
     run_folder::StopRequest,
-    worker::{Assignment, SYNC_SECONDS, SyncRequest, SyncResponse, Work},
+    worker::{Assignment, Capabilities, SYNC_SECONDS, SyncRequest, SyncResponse, Work},
 };
 
 use super::AttemptState;
 use crate::{Result, Service, changes::Topic, clusters::Worker};
 
-/// A replica unused for this long gives way to a job that is waiting for resources.
+/// A replica unused for this long gives way to a job that needs its resources.
 const YIELD_AFTER: Duration = Duration::from_secs(5);
 
 #[derive(FromRow)]
@@ -32,7 +32,7 @@ impl Service {
         let deadline = tokio::time::Instant::now() + Duration::from_secs(SYNC_SECONDS);
         let mut changes = self.changes.subscribe(Topic::Attempts);
         loop {
-            self.schedule(&worker.cluster_id, request.capabilities.max_running_jobs).await?;
+            self.schedule(&worker.cluster_id, &request.capabilities).await?;
             let assignments = self.assignments(&worker.cluster_id).await?;
             let revision =
                 Sha256::of_json(&assignments.iter().map(|a| (&a.attempt_id, a.stop)).collect::<Vec<_>>());
@@ -45,7 +45,7 @@ impl Service {
     }
 
     /// Gives free slots to waiting jobs, by priority and then by age, and asks idle replicas to make room.
-    async fn schedule(&self, cluster_id: &str, slots: Option<u32>) -> Result<()> {
+    async fn schedule(&self, cluster_id: &str, capabilities: &Capabilities) -> Result<()> {
         let mut tx = self.db().begin().await?;
         // A poll that the worker has abandoned may still be running beside its next one.
         sqlx::query("SELECT pg_advisory_xact_lock(hashtextextended($1, 0))")
@@ -60,17 +60,19 @@ impl Service {
                         WHERE cluster_id = $1 AND kind = 'run' AND state <> 'ended' AND state <> 'waiting'))",
         )
         .bind(cluster_id)
-        .bind(slots.map_or(i64::MAX, i64::from))
+        .bind(capabilities.max_running_jobs.map_or(i64::MAX, i64::from))
         .execute(&mut *tx)
         .await?;
         sqlx::query(
             "UPDATE attempts a SET stop = 'suspend' FROM deployments d
              WHERE d.id = a.deployment_id AND a.cluster_id = $1 AND a.state <> 'ended' AND a.stop IS NULL
                  AND d.last_used_at < now() - $2
-                 AND EXISTS (SELECT FROM attempts WHERE cluster_id = $1 AND state <> 'ended' AND kind = 'run' AND blocked)",
+                 AND EXISTS (SELECT FROM attempts WHERE cluster_id = $1 AND state <> 'ended' AND kind = 'run'
+                             AND (blocked OR $3 AND (a.resources->>'gpus_per_node')::int > 0))",
         )
         .bind(cluster_id)
         .bind(YIELD_AFTER)
+        .bind(capabilities.shares_gpus)
         .execute(&mut *tx)
         .await?;
         Ok(tx.commit().await?)

@@ -1,6 +1,6 @@
 //! Which files of a Hugging Face dataset repository are the dataset that the user means.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use serde::Deserialize;
 use tunery_protocol::secret::Secret;
@@ -12,7 +12,7 @@ const TABLES: &[&str] =
     &["jsonl", "ndjson", "json", "csv", "tsv", "parquet", "xlsx", "txt", "gz", "zst", "zip", "tar", "tgz"];
 const IMAGES: &[&str] = &["jpg", "jpeg", "png", "webp", "bmp", "gif", "tif", "tiff"];
 const NOT_DATA: &[&str] =
-    &["dataset_info", "dataset_dict", "state.json", "requirements", "readme", "license", "."];
+    &["", "dataset_info", "dataset_infos", "dataset_dict", "requirements", "readme", "license"];
 
 #[derive(Debug, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -58,7 +58,7 @@ fn choose(all: &[&str], start: &str) -> Result<(String, Vec<String>), String> {
     };
     let is_data = |path: &&str| {
         let name = path.rsplit('/').next().unwrap_or(path).to_lowercase();
-        path.starts_with(start) && !NOT_DATA.iter().any(|other| name.starts_with(other))
+        path.starts_with(start) && !NOT_DATA.contains(&name.split('.').next().unwrap_or_default())
     };
     let candidates: Vec<_> = all.iter().copied().filter(is_data).collect();
     let (images, tables): (Vec<_>, Vec<_>) = candidates
@@ -73,8 +73,16 @@ fn choose(all: &[&str], start: &str) -> Result<(String, Vec<String>), String> {
     }
 
     let mut sets = BTreeMap::<String, Vec<String>>::new();
+    // Numbers mark shards where some are padded with zeros: sample_1000 and sample_5000 are two sets.
+    let sharded: HashSet<_> = tables
+        .iter()
+        .map(|path| at_number(path))
+        .filter(|(_, rest)| rest.starts_with('0'))
+        .map(|(stem, _)| stem)
+        .collect();
     for path in tables {
-        sets.entry(without_shard_number(path)).or_default().push(path.to_owned());
+        let set = Some(at_number(path).0).filter(|stem| sharded.contains(stem)).unwrap_or(path);
+        sets.entry(set.to_owned()).or_default().push(path.to_owned());
     }
     let is_training =
         |set: &String| set.to_lowercase().split(|c: char| !c.is_alphabetic()).any(|w| w == "train");
@@ -91,14 +99,14 @@ fn choose(all: &[&str], start: &str) -> Result<(String, Vec<String>), String> {
     }
 }
 
-/// `data/train-00001-of-00004-9f3a.parquet` and `data/train/0001.parquet` become `data/train-` and `data/train/`.
-fn without_shard_number(path: &str) -> String {
+/// Splits a path before the first number of three digits or more in its file name, if there is one.
+fn at_number(path: &str) -> (&str, &str) {
     let name = path.rfind('/').map_or(0, |slash| slash + 1);
-    let padded = path[name..].as_bytes().windows(3).enumerate().find(|&(at, digits)| {
-        let starts_number = !path[..name + at].ends_with(|c: char| c.is_ascii_alphanumeric());
-        starts_number && digits[0] == b'0' && digits.iter().all(u8::is_ascii_digit)
-    });
-    padded.map_or(path, |(at, _)| &path[..name + at]).to_owned()
+    let starts_number = |&at: &usize| {
+        path.as_bytes().get(at..at + 3).is_some_and(|digits| digits.iter().all(u8::is_ascii_digit))
+            && !path[..at].ends_with(|c: char| c.is_ascii_alphanumeric())
+    };
+    path.split_at((name..path.len()).find(starts_number).unwrap_or(path.len()))
 }
 
 #[cfg(test)]
@@ -117,6 +125,9 @@ mod tests {
         assert_eq!(chosen(all, "").unwrap(), training);
         assert_eq!(chosen(all, "data/test").unwrap(), "data/test-00000-of-00001.parquet");
         assert_eq!(chosen("README.md dolly-15k.jsonl", "").unwrap(), "dolly-15k.jsonl");
+        for all in ["train-099.json train-100.json", "requirements_train.jsonl", "license_plate_01.jpg"] {
+            assert_eq!(chosen(all, "").unwrap(), all);
+        }
     }
 
     #[test]

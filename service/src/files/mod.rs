@@ -143,6 +143,11 @@ impl FileRow {
             .ok_or_else(|| no_such_file(id))
     }
 
+    async fn unsettled(db: impl PgExecutor<'_>, id: &str) -> Result<Option<Self>> {
+        let query = sqlx::query_as("SELECT * FROM files WHERE id = $1 AND status = 'uploaded'");
+        Ok(query.bind(id).fetch_optional(db).await?)
+    }
+
     async fn blob(&self, db: impl PgExecutor<'_>) -> Result<Blob> {
         match self.blob_id {
             Some(id) => Blob::load(db, id).await,
@@ -197,7 +202,8 @@ pub(crate) async fn insert(
     .execute(&mut **tx)
     .await?;
     if !ready {
-        chores::enqueue(tx, chores::Kind::ReadFile, &id).await?;
+        let chore = if blob_id.is_some() { chores::Kind::ReadFile } else { chores::Kind::FetchFile };
+        chores::enqueue(tx, chore, &id).await?;
     }
     Ok(id)
 }
@@ -298,12 +304,16 @@ impl Service {
         let in_use = format!(
             "A job that has not ended needs {id}. Wait for the job or cancel it, then delete the file."
         );
-        let deleted = sqlx::query("DELETE FROM files WHERE project_id = $1 AND id = $2")
-            .bind(&caller.project_id)
-            .bind(id)
-            .execute(self.db())
-            .await
-            .map_err(on_constraint("file_is_in_use", Error::conflict("file_in_use", in_use)))?;
+        let deleted = sqlx::query(
+            "WITH file AS (DELETE FROM files WHERE project_id = $1 AND id = $2 RETURNING id),
+                  chores AS (DELETE FROM chores WHERE subject_id IN (SELECT id FROM file))
+             SELECT FROM file",
+        )
+        .bind(&caller.project_id)
+        .bind(id)
+        .execute(self.db())
+        .await
+        .map_err(on_constraint("file_is_in_use", Error::conflict("file_in_use", in_use)))?;
         if deleted.rows_affected() == 0 { Err(no_such_file(id)) } else { Ok(Deleted::new("file", id)) }
     }
 

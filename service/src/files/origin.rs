@@ -8,7 +8,7 @@ use tunery_protocol::content::Hasher;
 use super::{FileRow, imports::Import};
 use crate::{
     Error, Result, Service,
-    blobs::{self, Blob},
+    chores::{self, Status},
 };
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -19,13 +19,16 @@ pub(crate) enum Origin {
 }
 
 impl Service {
-    /// Gives the file its blob. `None` if the file was deleted meanwhile.
-    pub(super) async fn bring_in(&self, file: &FileRow, origin: &Origin) -> Result<Option<Blob>> {
-        let (key, content) = match origin {
+    /// The chore that gives the file its blob, and hands it on to be read.
+    pub(crate) async fn fetch_file(&self, id: &str) -> Result<Status> {
+        let Some(FileRow { project_id, origin: Some(origin), .. }) =
+            FileRow::unsettled(self.db(), id).await?
+        else {
+            return Ok(Status::Done);
+        };
+        let (key, content) = match &origin.0 {
             Origin::Import(import) => {
-                let blob =
-                    self.store_blob(&file.project_id, self.download(&file.project_id, import).await?).await?;
-                (blob.object_key, blob.content)
+                self.store_object(&project_id, self.download(&project_id, import).await?).await?
             }
             Origin::Parts { object_keys, md5: expected } => {
                 let mut md5 = expected.as_ref().map(|_| Md5::new());
@@ -41,8 +44,7 @@ impl Service {
                     chunks.map_ok(|chunk| hasher.update(&chunk)).try_collect::<()>().await?;
                     (whole.clone(), hasher.finish())
                 } else {
-                    let blob = self.store_blob(&file.project_id, chunks).await?;
-                    (blob.object_key, blob.content)
+                    self.store_object(&project_id, chunks).await?
                 };
                 if md5.map(|md5| hex::encode(md5.finalize())) != *expected {
                     let message =
@@ -54,20 +56,20 @@ impl Service {
         };
 
         let mut tx = self.db().begin().await?;
-        let blob = blobs::register(&mut *tx, &file.project_id, &key, &content).await?;
+        let blob = self.register(&mut tx, &project_id, &key, &content).await?;
         let updated = sqlx::query(
             "UPDATE files SET blob_id = $2, bytes = $3, origin = NULL WHERE id = $1 AND status = 'uploaded'
                  AND blob_id IS NULL",
         )
-        .bind(&file.id)
+        .bind(id)
         .bind(blob.id)
         .bind(content.bytes as i64)
         .execute(&mut *tx)
         .await?;
-        if updated.rows_affected() == 0 {
-            return Ok(None);
+        if updated.rows_affected() == 1 {
+            chores::enqueue(&mut tx, chores::Kind::ReadFile, id).await?;
+            tx.commit().await?;
         }
-        tx.commit().await?;
-        Ok(Some(blob))
+        Ok(Status::Done)
     }
 }

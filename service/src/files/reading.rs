@@ -23,22 +23,12 @@ struct Reading {
 
 impl Service {
     pub(crate) async fn read_file(&self, id: &str) -> Result<Status> {
-        let file: Option<FileRow> =
-            sqlx::query_as("SELECT * FROM files WHERE id = $1 AND status = 'uploaded'")
-                .bind(id)
-                .fetch_optional(self.db())
-                .await?;
-        let Some(file) = file else { return Ok(Status::Done) };
-        let blob = match &file.origin {
-            Some(origin) => self.bring_in(&file, origin).await?,
-            None => Some(file.blob(self.db()).await?),
-        };
-        let Some(blob) = blob else { return Ok(Status::NotYet) };
-
+        let Some(file) = FileRow::unsettled(self.db(), id).await? else { return Ok(Status::Done) };
         if file.purpose != Purpose::FineTune {
             self.settle(id, FileStatus::Processed, None, None).await?;
             return Ok(Status::Done);
         }
+        let blob = file.blob(self.db()).await?;
         let reading = self.parse(file, &blob).await?;
         let (status, details) = match reading.report.refusal() {
             Some(why) => (FileStatus::Error, Some(why)),

@@ -12,7 +12,7 @@ use super::{File, FileInfo, Purpose, Source, origin::Origin};
 use crate::{
     Error, Result, Service, Transaction,
     access::Caller,
-    blobs::new_object_key,
+    blobs::{keep_object, new_object_key},
     wire::{Timestamp, new_id, object_tag},
 };
 
@@ -224,12 +224,12 @@ impl Service {
                 chunk
             }
         });
-        let key = new_object_key(&caller.project_id);
-        let content = self.storage.write(&key, body).await?;
+        let (key, content) = self.store_object(&caller.project_id, body).await?;
 
         // If the upload closed meanwhile, the row still goes in, so that the janitor finds the object.
         let mut tx = self.db().begin().await?;
         let row = self.touch_upload(&mut *tx, caller, id).await?;
+        keep_object(&mut tx, &key).await?;
         let part = sqlx::query_as(
             "INSERT INTO upload_parts (id, upload_id, object_key, bytes) VALUES ($1, $2, $3, $4) RETURNING *",
         )
@@ -366,7 +366,7 @@ impl Service {
                  UPDATE uploads SET object_key = NULL, multipart_id = NULL
                  WHERE id IN (SELECT id FROM spent WHERE object_key IS NOT NULL)
              )
-             INSERT INTO garbage
+             INSERT INTO garbage (object_key, multipart_id)
              SELECT * FROM (SELECT object_key, NULL FROM parts
                             UNION SELECT object_key, multipart_id FROM spent WHERE object_key IS NOT NULL) o
              WHERE NOT EXISTS (SELECT FROM blobs b WHERE b.object_key = o.object_key) ON CONFLICT DO NOTHING;

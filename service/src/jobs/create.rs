@@ -34,6 +34,7 @@ impl Submission<'_> {
             // A retry can also overtake the slow request that it repeats.
             return Ok(sqlx::query_scalar(
                 "SELECT id FROM jobs WHERE api_key_id = $1 AND request_sha256 = $2 AND idempotency_key IS NULL
+                     AND status NOT IN ('cancelled', 'failed')
                      AND CASE WHEN $3 THEN created_at > now() - $4 ELSE from_retry AND created_at > $5 END
                  ORDER BY id DESC LIMIT 1",
             )

@@ -115,6 +115,12 @@ impl JobRow {
                     .finish(tx, JobStatus::Cancelled, "Cancelled on the cluster, outside Tunery.")
                     .await;
             }
+            // The same data was prepared before, so the fault is not the user's.
+            (Outcome::Error, _)
+                if kind == AttemptKind::Prepare && self.status != JobStatus::ValidatingFiles =>
+            {
+                "could not prepare the data again"
+            }
             (Outcome::Error | Outcome::OutOfMemory, _) => return self.fail(tx, failure(kind, ending)).await,
             (Outcome::Suspended, _) => "was suspended",
             (Outcome::Preempted, _) => "was preempted",

@@ -2,22 +2,19 @@
 
 mod connect;
 mod direct;
+mod writer;
 
 use std::{ops::Range, sync::Arc};
 
 use anyhow::Context;
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt, stream::BoxStream};
-use object_store::{GetOptions, ObjectStore, ObjectStoreExt, WriteMultipart, aws::AmazonS3, path::Path};
+use object_store::{GetOptions, ObjectStore, ObjectStoreExt, aws::AmazonS3, path::Path};
 use tunery_protocol::content::{Content, Hasher};
 
 pub use connect::connect;
 
 use crate::{Error, Result, StorageSettings};
-
-/// S3 allows 10,000 parts, so this bounds an object at 167 GB.
-const PART_BYTES: usize = 16 << 20;
-const PARTS_IN_FLIGHT: usize = 2;
 
 pub type ByteStream = BoxStream<'static, Result<Bytes>>;
 
@@ -48,29 +45,13 @@ impl Storage {
 
     /// Stores a stream of any length in constant memory. If the stream fails, nothing is left behind.
     pub async fn write(&self, key: &str, source: impl Stream<Item = Result<Bytes>>) -> Result<Content> {
-        let mut hasher = Hasher::default();
-        {
-            let mut source = std::pin::pin!(source.inspect_ok(|chunk| hasher.update(chunk)).fuse());
-            let mut head = BytesMut::new();
-            while head.len() < PART_BYTES
-                && let Some(chunk) = source.try_next().await?
-            {
-                head.extend_from_slice(&chunk);
-            }
-            if head.len() < PART_BYTES {
-                self.store.put(&self.path(key), head.freeze().into()).await?;
-            } else {
-                let upload = self.store.put_multipart(&self.path(key)).await?;
-                let mut upload = AbortOnDrop(Some(WriteMultipart::new_with_chunk_size(upload, PART_BYTES)));
-                let parts = upload.0.as_mut().expect("just set");
-                parts.put(head.freeze());
-                while let Some(chunk) = source.try_next().await? {
-                    parts.wait_for_capacity(PARTS_IN_FLIGHT).await?;
-                    parts.write(&chunk);
-                }
-                upload.0.take().expect("just set").finish().await?;
-            }
+        let (mut hasher, mut writer) = (Hasher::default(), writer::Writer::new(&*self.store, self.path(key)));
+        let mut source = std::pin::pin!(source);
+        while let Some(chunk) = source.try_next().await? {
+            hasher.update(&chunk);
+            writer.write(chunk).await?;
         }
+        writer.finish().await?;
         Ok(hasher.finish())
     }
 
@@ -79,8 +60,10 @@ impl Storage {
     }
 
     pub async fn read_path(&self, path: &Path, range: Option<Range<u64>>) -> Result<ByteStream> {
-        let object = self.store.get_opts(path, GetOptions::new().with_range(range)).await?;
-        Ok(object.into_stream().map_err(Error::from).boxed())
+        match self.store.get_opts(path, GetOptions::new().with_range(range)).await {
+            Err(object_store::Error::NotFound { .. }) => Err(damaged(path)),
+            other => Ok(other?.into_stream().map_err(Error::from).boxed()),
+        }
     }
 
     /// The object at the store's prefix, or else all those below it: each with its name and size.
@@ -111,13 +94,9 @@ fn ignore_missing(result: object_store::Result<()>) -> Result<()> {
     }
 }
 
-/// A client that hangs up drops the future that was storing its upload.
-struct AbortOnDrop(Option<WriteMultipart>);
-
-impl Drop for AbortOnDrop {
-    fn drop(&mut self) {
-        if let Some(upload) = self.0.take() {
-            tokio::spawn(upload.abort());
-        }
-    }
+/// Asking again cannot bring the bytes back, so this is a refusal and not a fault to wait out.
+pub fn damaged(key: impl std::fmt::Display) -> Error {
+    tracing::error!(%key, "a stored object is missing or damaged");
+    let message = "The stored bytes are missing or damaged. Upload the file again, and tell the operator.";
+    Error::conflict("object_damaged", message)
 }

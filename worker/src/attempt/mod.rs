@@ -29,8 +29,11 @@ pub const SUSPEND_PATIENCE: Duration = Duration::from_secs(15);
 /// A job that failed leaves its exit record well before Slurm notices, so this can be short.
 const FAILURE_GRACE: Duration = Duration::from_secs(3);
 const REPEAT_INTERVAL: Duration = Duration::from_secs(10);
-/// Faults of the worker's own, such as a file system that is away, are waited out this often.
-const FAULT_TRIES: u32 = 12;
+const RESUBMIT_INTERVAL: Duration = Duration::from_secs(60);
+/// How long the worker's own faults, such as a file system that is away, are waited out.
+const FAULT_PATIENCE: Duration = Duration::from_secs(30 * 60);
+/// A fault after this long without one is a new fault.
+const RECOVERED_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Attempt {
     worker: Arc<Worker>,
@@ -83,7 +86,9 @@ impl Attempt {
     async fn see_through(&self) {
         let mut backoff = Backoff::default();
         let mut submitted = self.assignment.submitted;
+        let mut failing_since = None;
         loop {
+            let began = Instant::now();
             let result = match self.run(&mut submitted).await {
                 Ok(ending) => {
                     self.left_cluster.cancel();
@@ -93,8 +98,12 @@ impl Attempt {
             };
             let Err(error) = result else { break };
             let over = matches!(error.downcast_ref(), Some(CallError::AttemptOver));
-            if over || backoff.tries >= FAULT_TRIES {
-                self.kill().await;
+            if began.elapsed() > RECOVERED_AFTER && !self.left_cluster.is_cancelled() {
+                (failing_since, backoff) = (None, Backoff::default());
+            }
+            let hopeless = failing_since.get_or_insert_with(Instant::now).elapsed() > FAULT_PATIENCE;
+            // Only once it is surely stopped: nothing looks at an attempt again after its ending.
+            if (over || hopeless) && self.kill().await.is_ok() {
                 let ending =
                     Ending::new(Outcome::Lost, Some(format!("The worker could not follow it: {error:#}")));
                 if over || self.report::<()>("ending", &ending).await.is_ok() {
@@ -109,7 +118,7 @@ impl Attempt {
     async fn run(&self, submitted: &mut bool) -> anyhow::Result<Ending> {
         let staged_before = self.folder.has(SCRIPT).await?;
         if *submitted && !staged_before {
-            self.kill().await;
+            self.kill().await?;
             return Ok(Ending::new(Outcome::Lost, Some("Its run folder has disappeared.".into())));
         }
         if !staged_before {
@@ -136,7 +145,8 @@ impl Attempt {
 
     /// Gives an ending if it never gets as far as the cluster.
     async fn submit_once(&self, mut perhaps_submitted: bool) -> anyhow::Result<Option<Ending>> {
-        let mut since = Instant::now();
+        let resuming = matches!(self.assignment.work, Work::Train { resume_from: Some(_), .. });
+        let (mut since, mut pause) = (Instant::now(), Duration::from_secs(1));
         let slurm_job_id = loop {
             if perhaps_submitted {
                 let sighting = self.backend.observe(&self.folder, since).await?;
@@ -153,14 +163,18 @@ impl Attempt {
             }
             match self.backend.submit(&self.folder).await {
                 Ok(id) => break id,
-                Err(SubmitError::Refused(why)) => return Ok(Some(Ending::new(Outcome::Error, Some(why)))),
-                Err(SubmitError::Unclear(why)) => {
+                // A job with a checkpoint ran here before, and is worth more than the wait for a remedy.
+                Err(SubmitError::Refused(why)) if !resuming => {
+                    return Ok(Some(Ending::new(Outcome::Error, Some(why))));
+                }
+                Err(SubmitError::Refused(why) | SubmitError::Unclear(why)) => {
                     tracing::warn!(why, "the submission will be looked for, and repeated if it is not there");
                     self.progress(Progress::Staging {
                         detail: format!("Slurm has not taken the job yet: {why}"),
                     })
                     .await?;
-                    sleep(Duration::from_secs(1)).await;
+                    _ = tokio::time::timeout(pause, self.stop_beyond(None)).await;
+                    pause = (pause * 2).min(RESUBMIT_INTERVAL);
                     (perhaps_submitted, since) = (true, Instant::now());
                 }
             }
@@ -256,18 +270,18 @@ impl Attempt {
         // Repeated, since a submission may be under way, or the controller may be down.
         let mut pause = TICK;
         loop {
-            self.kill().await;
+            if let Err(error) = self.kill().await {
+                tracing::warn!(error = format!("{error:#}"), "cannot stop the attempt");
+            }
             pause = (pause * 4).min(REPEAT_INTERVAL);
             sleep(pause).await;
         }
     }
 
-    async fn kill(&self) {
+    async fn kill(&self) -> anyhow::Result<()> {
         // Fails while there is no folder, when there is no supervisor to read it either.
         _ = self.folder.request(StopRequest::Cancel).await;
-        if let Err(error) = self.backend.kill(&self.folder).await {
-            tracing::warn!(error = format!("{error:#}"), "cannot stop the attempt");
-        }
+        self.backend.kill(&self.folder).await
     }
 
     async fn report<T: serde::de::DeserializeOwned>(

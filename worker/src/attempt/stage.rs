@@ -4,10 +4,11 @@ use std::{
     collections::BTreeMap,
     convert::Infallible,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
 use anyhow::Context;
-use tokio::sync::watch;
+use tokio::{sync::watch, time::Instant};
 use tunery_protocol::{
     content::{Content, Sha256},
     run_folder::{Manifest, ModelRevision, Outcome, SPEC_VERSION, Spec, Task},
@@ -18,13 +19,14 @@ use super::Attempt;
 use crate::{
     backend::Launch,
     cache::Notes,
-    client::Backoff,
+    client::{Backoff, CallError},
     download,
     python::{self, Environment},
     run_folder::SCRIPT,
 };
 
-const STAGING_TRIES: u32 = 4;
+/// How long a hub or a package index may be away before staging gives up.
+const STAGING_PATIENCE: Duration = Duration::from_secs(180);
 pub const PREFLIGHT: &str = "preflight.json";
 
 impl Attempt {
@@ -47,18 +49,18 @@ impl Attempt {
             sender.send_replace(detail);
         };
         let staging = async {
-            let mut backoff = Backoff::default();
+            let (mut backoff, mut failing_since) = (Backoff::default(), None);
             while let Err(error) = self.fill_folder(&notes).await {
-                if backoff.tries + 1 == STAGING_TRIES {
-                    // Training has got this far before, so for it the trouble is likely to pass.
-                    let resumable = matches!(self.assignment.work, Work::Train { .. });
-                    let outcome = if resumable { Outcome::Lost } else { Outcome::Error };
+                let out_of_time = failing_since.get_or_insert_with(Instant::now).elapsed() > STAGING_PATIENCE;
+                if out_of_time || (backoff.tries >= 2 && is_lasting(&error)) {
+                    // Training was staged once already, to prepare, so for it the trouble may yet pass.
+                    let training = matches!(self.assignment.work, Work::Train { .. });
                     return Some(Ending::new(
-                        outcome,
+                        if training { Outcome::Lost } else { Outcome::Error },
                         Some(format!("The worker could not stage it: {error:#}")),
                     ));
                 }
-                tracing::warn!(error = format!("{error:#}"), "staging failed and will be repeated");
+                notes(format!("Staging failed and will be tried again: {error:#}"));
                 backoff.wait().await;
             }
             None
@@ -177,6 +179,14 @@ impl Attempt {
         download::save(response, &path, Some(&content.sha256), notes).await?;
         Ok(path)
     }
+}
+
+/// Whether the other side answered, and would only answer the same again.
+fn is_lasting(error: &anyhow::Error) -> bool {
+    let status = error.downcast_ref().and_then(reqwest::Error::status);
+    status.is_some_and(|status| status.is_client_error() && status != reqwest::StatusCode::TOO_MANY_REQUESTS)
+        || error.is::<download::WrongHash>()
+        || error.is::<CallError>()
 }
 
 fn text(path: &Path) -> anyhow::Result<&str> {

@@ -86,6 +86,7 @@ impl Backend for Local {
             max_nodes: Some(1),
             max_gpus_per_node: Some(self.gpus),
             max_running_jobs: Some(1),
+            shares_gpus: true,
         }
     }
 

@@ -33,10 +33,13 @@ const PASSING_TROUBLE: &[&str] = &[
     "maxsubmit",
     "grpsubmit",
     "standby mode",
+    "inactive or drain",
 ];
 
 pub struct Slurm {
     profile: SlurmProfile,
+    /// The folder of Slurm's commands, which a job's bare PATH may lack.
+    commands: String,
     shape: NodeShape,
     queue: Queue,
 }
@@ -53,10 +56,19 @@ impl Slurm {
         let nodes = run(command("sinfo").args(["-hN", "-O", "Partition:|,NodeHost:|,CPUs:|,Gres:"]))
             .await
             .context("cannot ask Slurm about its nodes; check that `sinfo` works in this shell")?;
+        let path = std::env::var_os("PATH").unwrap_or_default();
+        let folder = std::env::split_paths(&path).find(|folder| folder.join("srun").is_file());
+        let commands =
+            shlex::try_quote(&folder.context("srun is not on PATH")?.to_string_lossy())?.into_owned();
         let gpuless_host = nix::unistd::gethostname()?.into_string().ok().filter(|_| local::gpus_here() == 0);
         let partition = profile.partition.as_ref().map(ToString::to_string);
         let shape = NodeShape::parse(&nodes, partition.as_deref(), gpuless_host.as_deref());
-        Ok(Self { queue: Queue::watch(Duration::from_secs_f64(profile.poll_seconds)), profile, shape })
+        Ok(Self {
+            queue: Queue::watch(Duration::from_secs_f64(profile.poll_seconds)),
+            profile,
+            commands,
+            shape,
+        })
     }
 }
 
@@ -120,7 +132,7 @@ impl Backend for Slurm {
     }
 
     fn script(&self, launch: &Launch) -> String {
-        script::render(&self.profile, launch)
+        script::render(&self.profile, &self.commands, launch)
     }
 
     async fn submit(&self, folder: &RunFolder) -> Result<Option<String>, SubmitError> {

@@ -6,7 +6,7 @@ use crate::{
     run_folder::{LAUNCH_LOG, NODES},
 };
 
-pub fn render(profile: &SlurmProfile, launch: &Launch) -> String {
+pub fn render(profile: &SlurmProfile, commands: &str, launch: &Launch) -> String {
     let Launch { resources, gpus_per_node: gpus, cpus_per_node: cpus, .. } = launch;
     let gpu_type = resources.gpu_type.as_ref().map(|name| format!("{name}:")).unwrap_or_default();
     let directives = [
@@ -35,6 +35,7 @@ pub fn render(profile: &SlurmProfile, launch: &Launch) -> String {
     lines.push("set -e".into());
     // Slurm kills the job's steps when this shell ends, so it must outlive a warning.
     lines.push("trap : TERM USR1".into());
+    lines.push(format!("export PATH=$PATH:{commands}"));
     lines.push(format!("scontrol show hostnames > {NODES}"));
     lines.extend(profile.setup.iter().cloned());
     lines.push("export TUNERY_LAUNCH_ID=$SLURM_JOB_ID".into());

@@ -102,7 +102,7 @@ def test_invalid_records_are_skipped_only_when_asked_and_undesirable_answers_are
     content = jsonl([good, bad]) + b"{oops\0\n"
     client.refusal(400, "POST", JOBS, json=lessons.request(client.upload(content).id))
     job = client.wait(lessons.start(client, records=content, skip_invalid_records=True, dry_run=True))
-    assert "Line 3" in messages(client, job["id"])
+    assert "Line 3" in messages(client, job["id"]) and "avoid" in messages(client, job["id"])
     assert (job["preflight"]["examples"], job["preflight"]["loss_tokens"]) == (1, len("Green.") + 1)
 
 

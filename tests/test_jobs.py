@@ -144,7 +144,7 @@ def test_cancel_ends_the_processes_and_gives_the_slot_to_the_most_urgent(up, cli
 def test_a_dry_run_ends_with_the_preflight(client):
     job = client.wait(lessons.start(client, {"max_length": 12}, dry_run=True))
     assert job["preflight"]["examples"] == 3 and job["preflight"]["truncated"]["count"] > 0
-    assert any(event.level == "warn" for event in client.events(job["id"]))
+    assert set(job["preflight"]["warnings"]) & {event.message for event in client.events(job["id"])}
     assert client.outcomes(job["id"]) == [("prepare", "completed")]
     assert job["fine_tuned_model"] is None
 

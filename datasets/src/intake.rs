@@ -98,20 +98,22 @@ impl<'a> Intake<'a> {
         }
         self.sample_bytes += record.as_ref().map_or(0, Value::size);
         self.sample.push((line, record.map(Value::into_owned)));
-        if self.sample.len() < SAMPLE_RECORDS && self.sample_bytes < SAMPLE_BYTES {
-            Ok(())
-        } else {
-            self.settle()
-        }
+        if self.is_sample_full() { self.settle() } else { Ok(()) }
+    }
+
+    fn is_sample_full(&self) -> bool {
+        self.sample.len() >= SAMPLE_RECORDS || self.sample_bytes >= SAMPLE_BYTES
     }
 
     /// Makes the plan from the records held so far, and takes them.
     pub fn settle(&mut self) -> Result<(), Stop> {
+        let is_partly_seen = self.is_sample_full();
         let sample = mem::take(&mut self.sample);
         self.sample_bytes = 0;
-        let columns =
+        let mut columns =
             Column::survey(sample.iter().filter_map(|(_, record)| record.as_ref().ok()), &self.gallery);
-        for column in &columns {
+        for column in &mut columns {
+            column.is_partly_seen = is_partly_seen;
             self.is_new_key(&column.name);
         }
         if let Some(column) = columns.iter().find(|column| column.is_garbled) {

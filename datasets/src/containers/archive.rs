@@ -139,7 +139,8 @@ impl<'u, 'i> Unpacker<'u, 'i> {
                 Err(_) => entry.name().map_err(zip_fault)?.into_owned(),
             };
             if let Some(path) = self.admit(root, &name, entry.is_dir(), entry.is_symlink())? {
-                if !matches!(entry.compression(), CompressionMethod::Stored | CompressionMethod::Deflated) {
+                use CompressionMethod::{Deflate64, Deflated, Stored};
+                if !matches!(entry.compression(), Stored | Deflated | Deflate64) {
                     return Err(unsupported_zip());
                 }
                 self.take(path, Box::new(Metered(entry, self.budget)), depth)?;

@@ -20,6 +20,8 @@ pub struct Column {
     pub sharegpt: bool,
     /// Some text has the signs of UTF-8 that was decoded as Windows-1252.
     pub is_garbled: bool,
+    /// The file may go on beyond the records surveyed.
+    pub is_partly_seen: bool,
     /// The texts of the first value that is not blank.
     pub example: String,
     /// Each of these counts values that are not blank.
@@ -114,9 +116,9 @@ impl Column {
         self.nested + self.long_values == 0 && self.short_values.iter().all(|value| test(value))
     }
 
-    /// Short values, and more than one.
-    pub fn varies(&self) -> bool {
-        self.short_values.len() > 1 && !self.has_sentences()
+    /// Short values, and perhaps more than one: a file sorted by this column opens with just one.
+    pub fn may_vary(&self) -> bool {
+        self.short_values.len() + usize::from(self.is_partly_seen) > 1 && !self.has_sentences()
     }
 
     /// Under a vaguer name than `split`, only the splits' own names count: `alpaca_train` may be a source.

@@ -20,10 +20,10 @@ const CONTEXTS: &str = "context contexts knowledge document documents passage pa
 const VERDICTS: &str = "label rating score reward helpfulness correctness safe unsafe harmful toxic \
     hallucination hallucinated verdict";
 
-/// A judgement of the answers that differs between them, and so may say that some are bad.
+/// A judgement of the answers that may differ between them, and so may say that some are bad.
 pub fn is_verdict(column: &Column) -> bool {
     let is_named_so = words(&column.name).last().is_some_and(|word| is_one_of(word, VERDICTS));
-    is_named_so && column.varies() && !is_bookkeeping(&column.name)
+    is_named_so && column.may_vary() && !is_bookkeeping(&column.name)
 }
 
 /// Text that the model should see, and that the columns being `read` do not repeat.

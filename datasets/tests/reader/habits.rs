@@ -68,11 +68,21 @@ fn macos_writes_accents_apart_from_their_letters() {
 
 #[test]
 fn a_zip_that_cannot_be_unpacked_is_not_called_damaged() {
-    // The flag for a password, and the method Deflate64, which Windows uses for large files.
-    for (offset, value) in [(6, 1), (8, 9)] {
-        let mut file = zip([("a.csv", "text\na\n")]);
-        let directory = memchr::memmem::rfind(&file, b"PK\x01\x02").unwrap();
-        (file[offset], file[directory + 2 + offset]) = (value, value);
-        read(file).assert_refused("unsupported_file");
+    // The flag for a password, and the method bzip2.
+    for (offset, value) in [(6, 1), (8, 12)] {
+        read(zip_with_header_byte(offset, value)).assert_refused("unsupported_file");
     }
+}
+
+#[test]
+fn deflate64_is_unpacked() {
+    // A Deflate stream without long matches is also a Deflate64 stream.
+    assert_eq!(read(zip_with_header_byte(8, 9)).field("text"), ["a"]);
+}
+
+fn zip_with_header_byte(offset: usize, value: u8) -> Vec<u8> {
+    let mut file = zip([("a.csv", "text\na\n")]);
+    let directory = memchr::memmem::rfind(&file, b"PK\x01\x02").unwrap();
+    (file[offset], file[directory + 2 + offset]) = (value, value);
+    file
 }

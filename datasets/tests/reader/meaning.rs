@@ -118,6 +118,7 @@ fn a_rating_is_asked_about_and_a_test_answers() {
         assert_eq!(mapped(&file, json!({"columns": {"desirable": ""}})).records.len(), 2);
     }
     read("prompt,response,rating\nQ,A,5\nR,B,5\n").clean(Layout::PromptCompletion);
+    read(format!("prompt,response,rating\n{}R,bad,1\n", "Q,good,5\n".repeat(300))).assert_asks("rating");
     let unrated = mapped("prompt,response,rating\nQ,A,\n", json!({"columns": {"desirable": "rating > 3"}}));
     assert_eq!(unrated.count("invalid_mark"), 1);
 }

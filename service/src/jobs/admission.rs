@@ -1,9 +1,12 @@
 //! From a job's files to the records it will train and validate on.
 
-use std::io::{BufWriter, Write};
+use std::{
+    collections::HashSet,
+    io::{BufWriter, Write},
+};
 
 use sqlx::types::Json;
-use tunery_datasets::{Layout, Split};
+use tunery_datasets::{Layout, Severity, Split};
 use tunery_protocol::{fine_tune::MethodType, run_folder::Level};
 
 use super::{FineTune, JobError, JobRow, JobStatus, TRAINING, VALIDATION};
@@ -23,8 +26,8 @@ pub(super) struct Datasets {
 pub(super) struct Dataset {
     pub count: u64,
     records: Blob,
-    /// Sentences on the records that are left out.
-    skipped: Vec<String>,
+    /// What the report has to say, since a user of OpenAI's client never sees the report itself.
+    warnings: Vec<String>,
 }
 
 impl Datasets {
@@ -67,13 +70,15 @@ impl Dataset {
                 "{invalid} GET /v1/files/{id}/report lists them. Mend the file, or set `skip_invalid_records`."
             ));
         }
-        let undesirable = (report.undesirable_records > 0)
-            .then(|| format!("{} records are marked as answers to avoid.", report.undesirable_records));
-        let skipped = invalid.into_iter().chain(undesirable).collect();
+        let mut codes = HashSet::new();
+        let first_of_each =
+            report.problems.iter().filter(|p| p.severity == Severity::Warning && codes.insert(&p.code));
+        let skipped = invalid.map(|invalid| format!("{invalid} They are skipped."));
+        let warnings = skipped.into_iter().chain(first_of_each.map(ToString::to_string)).collect();
         Ok(Some(Self {
             count: report.usable_records(),
             records: Blob::load(&mut **tx, records).await?,
-            skipped,
+            warnings,
         }))
     }
 }
@@ -103,8 +108,8 @@ impl Service {
 
         let mut notes = Vec::new();
         for (name, dataset) in [("training", Some(&training)), ("validation", validation.as_ref())] {
-            for why in dataset.into_iter().flat_map(|dataset| &dataset.skipped) {
-                notes.push((Level::Warn, format!("Skipping part of the {name} file: {why}")));
+            for why in dataset.into_iter().flat_map(|dataset| &dataset.warnings) {
+                notes.push((Level::Warn, format!("In the {name} file: {why}")));
             }
         }
         let (mut training_records, mut validation_records) = (training.records, None);

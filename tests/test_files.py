@@ -189,4 +189,4 @@ def test_public_samples_give_their_layout_and_count(client):
         report = client.get(f"/v1/files/{file.id}/report")
         assert report["layout"] == row["layout"], row["file"]
         assert row["records"] in {"any", str(report["records"])}, row["file"]
-        assert len(client.records(file.id)) == report["valid_records"]
+        assert len(client.records(file.id)) == report["valid_records"] - report["undesirable_records"]

@@ -146,7 +146,7 @@ async fn report(
     Ok(Json(service.file_report(&caller, &id, query.validation_file.as_deref()).await?))
 }
 
-/// List a dataset's valid records, in canonical form. Page with `after` set to `last_id`.
+/// List the records that a job would train on, in canonical form. Page with `after` set to `last_id`.
 #[utoipa::path(get, path = "/v1/files/{id}/records", params(PageQuery), responses((status = OK, body = Page<Record>)))]
 async fn records(
     State(service): State<Service>,

@@ -55,7 +55,7 @@ impl Service {
         Ok(FileReport { object: ReportTag::Tag, file_id: id.to_owned(), report, overlap })
     }
 
-    /// A record's id is its position among the valid records, from 1.
+    /// A record's id is its position among the canonical records, from 1.
     pub async fn list_records(&self, caller: &Caller, id: &str, query: &PageQuery) -> Result<Page<Record>> {
         let limit = query.rows(100)? as usize - 1;
         let after: u64 = (query.after.as_deref().unwrap_or("0").parse())

@@ -31,34 +31,54 @@ install_python() { # dependency groups
   export PATH=$kept/env/bin:$PATH
 }
 
-install_from_conda_forge() { # folder, packages
-  local prefix=$kept/$1
-  shift
-  if [[ $(cat "$prefix/.complete" 2>/dev/null) != "$*" ]]; then
-    step "Installing $* from conda-forge"
-    local installer=(env PYTHONPATH=runtime python -m tunery_runtime.conda_forge "$prefix" "$TUNERY_CACHE_DIR/conda" "$@")
-    # The installer's library is known to crash now and then, and a second run finishes the job.
-    "${installer[@]}" || "${installer[@]}"
-    echo "$*" >"$prefix/.complete"
-  fi
-}
-
 install_servers() {
-  install_from_conda_forge servers minio-server 'postgresql 18.*'
-  export TEST_SERVERS=$kept/servers/bin
+  local prefix=$kept/servers packages=(minio-server 'postgresql 18.*')
+  if [[ $(cat "$prefix/.complete" 2>/dev/null) != "${packages[*]}" ]]; then
+    step "Installing MinIO and PostgreSQL from conda-forge"
+    local installer=(env PYTHONPATH=runtime python -m tunery_runtime.conda_forge "$prefix" "$TUNERY_CACHE_DIR/conda")
+    # The installer's library is known to crash now and then, and a second run finishes the job.
+    "${installer[@]}" "${packages[@]}" || "${installer[@]}" "${packages[@]}"
+    echo "${packages[*]}" >"$prefix/.complete"
+  fi
+  export TEST_SERVERS=$prefix/bin
 }
 
+# conda-forge's slurmctld does not start, so Slurm comes from the distribution.
 install_slurm() {
   export PATH=$PATH:/usr/sbin:/sbin
   if command -v slurmctld >/dev/null && command -v munged >/dev/null; then
     return
-  elif ((!EUID)) && command -v apt-get >/dev/null; then
+  elif ! command -v apt-get >/dev/null; then
+    echo "The tests need Slurm and munge. Install them with this system's package manager." >&2
+    return 1
+  elif ((EUID)); then
+    [[ -e $kept/slurm/.complete ]] || unpack_slurm "$kept/slurm"
+    PLUGINS=$(echo "$kept"/slurm/usr/lib/*/slurm-wlm)
+    export PLUGINS PATH=$kept/slurm/commands:$PATH
+  else
     step "Installing Slurm"
     apt-get update -qq
     DEBIAN_FRONTEND=noninteractive apt-get install -qq -y --no-install-recommends slurm-wlm munge >/dev/null
-  else
-    install_from_conda_forge slurm slurm
-    echo "conda-forge's Slurm has no munge: while the tests run, any user of this machine can submit to it." >&2
-    export PATH=$PATH:$kept/slurm/bin AUTH=none
   fi
+}
+
+# Without root: the same packages in a folder, each command behind a script that finds its libraries.
+unpack_slurm() {
+  step "Unpacking Slurm"
+  local folder=$1 file name libraries
+  mkdir -p "$folder"/{lists/partial,cache/archives/partial,commands}
+  local apt=(apt-get -qq -o Debug::NoLocking=1 -o "Dir::State::Lists=$folder/lists" -o "Dir::Cache=$folder/cache")
+  "${apt[@]}" update
+  "${apt[@]}" install -y --download-only --no-install-recommends slurm-wlm munge
+  for file in "$folder"/cache/archives/*.deb; do dpkg-deb -x "$file" "$folder"; done
+  libraries=$(dirname "$folder"/usr/lib/*/slurm-wlm)
+  for file in "$folder"/usr/{bin,sbin}/{s*,munge*}; do
+    [[ -x $file ]] || continue
+    # Slurm's daemons go by the name they are called, and Debian's files end in -wlm.
+    name=$(basename "$file" -wlm)
+    printf '#!/bin/bash\nLD_LIBRARY_PATH=%q exec -a %q %q "$@"\n' \
+      "$libraries:$libraries/slurm-wlm" "$name" "$file" >"$folder/commands/$name"
+  done
+  chmod +x "$folder"/commands/*
+  touch "$folder/.complete"
 }

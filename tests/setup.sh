@@ -32,7 +32,7 @@ install_python() { # dependency groups
 }
 
 install_servers() {
-  local prefix=$kept/servers packages=(minio-server 'postgresql 18.*')
+  local prefix=$kept/servers packages=(minio-server openssl 'postgresql 18.*')
   if [[ $(cat "$prefix/.complete" 2>/dev/null) != "${packages[*]}" ]]; then
     step "Installing MinIO and PostgreSQL from conda-forge"
     local installer=(env PYTHONPATH=runtime python -m tunery_runtime.conda_forge "$prefix" "$TUNERY_CACHE_DIR/conda")

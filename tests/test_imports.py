@@ -10,7 +10,7 @@ from harness import lessons, servers, tuneryd
 from harness.client import jsonl
 from harness.lessons import LESSONS
 from harness.waiting import until
-from harness.web import Page, Site
+from harness.web import Page, Site, self_signed
 
 IMPORTS = "/v1/files/imports"
 DATA = jsonl(LESSONS)
@@ -58,6 +58,20 @@ def test_a_url_is_fetched_through_redirects_and_its_token_stays_with_the_first_h
         file = fetch(client, url=f"{allowed.url}/train.jsonl?signature=1", secret="site")
     assert (file.filename, file.bytes, client.records(file.id)) == ("train.jsonl", len(DATA), LESSONS)
     assert [headers["Authorization"] for _, headers in other.requests] == [None]
+
+
+def test_https_is_fetched_only_from_a_server_whose_certificate_is_trusted(tmp_path, postgres, s3):
+    known, unknown = (self_signed(tmp_path / f"{name}.pem", "127.0.0.2") for name in ["known", "unknown"])
+    settings = {"TUNERY_OUTBOUND_ALLOW": "127.0.0.2/32", "SSL_CERT_FILE": str(tmp_path / "known.pem")}
+    with (
+        tuneryd.apart(tmp_path, postgres, s3, **settings) as setup,
+        Site("127.0.0.2", known) as trusted,
+        Site("127.0.0.2", unknown) as stranger,
+    ):
+        trusted.pages["/data"] = stranger.pages["/data"] = Page(DATA)
+        assert setup.client.records(fetch(setup.client, url=f"{trusted.url}/data").id) == LESSONS
+        assert "certificate" in fetch(setup.client, url=f"{stranger.url}/data").status_details
+        assert stranger.requests == []
 
 
 def test_no_spelling_or_redirect_reaches_an_address_that_is_not_allowed(client, allowed):

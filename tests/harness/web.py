@@ -2,10 +2,14 @@
 
 import hashlib
 import json
+import ssl
+import subprocess
 import threading
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
+
+from harness import servers
 
 
 @dataclass
@@ -17,10 +21,22 @@ class Page:
     gate: threading.Event | None = None
 
 
+def self_signed(certificate, address):
+    """Writes a certificate for the address, and gives a server's TLS context that presents it."""
+    key = certificate.with_suffix(".key")
+    command = [servers.program("openssl"), "req", "-x509", "-newkey", "rsa:2048", "-noenc"]
+    command += ["-subj", f"/CN={certificate.stem}", "-keyout", key, "-out", certificate]
+    command += ["-addext", f"subjectAltName=IP:{address}", "-addext", "basicConstraints=CA:FALSE"]
+    subprocess.run(command, check=True, capture_output=True)
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    context.load_cert_chain(certificate, key)
+    return context
+
+
 class Site:
     """Serves `pages` by path, and records each request's path and headers in `requests`."""
 
-    def __init__(self, host="127.0.0.1"):
+    def __init__(self, host="127.0.0.1", tls=None):
         self.pages, self.requests = {}, []
         site = self
 
@@ -44,7 +60,9 @@ class Site:
 
         self._server = ThreadingHTTPServer((host, 0), Handler)
         self.port = self._server.server_port
-        self.url = f"http://{host}:{self.port}"
+        if tls:
+            self._server.socket = tls.wrap_socket(self._server.socket, server_side=True)
+        self.url = f"{'https' if tls else 'http'}://{host}:{self.port}"
 
     def __enter__(self):
         threading.Thread(target=self._server.serve_forever, args=[0.05], daemon=True).start()

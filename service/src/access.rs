@@ -28,10 +28,14 @@ pub enum Role {
     Owner,
 }
 
-/// Whoever presented a valid API key.
+/// Whoever presented a valid API key or session.
 #[derive(Clone, Debug, FromRow)]
 pub struct Caller {
+    /// The id of the key or the session.
     pub key_id: String,
+    /// A key made by a user acts for that user.
+    #[sqlx(default)]
+    pub user_id: Option<String>,
     pub project_id: String,
     pub role: Role,
     pub instance_admin: bool,

@@ -116,6 +116,8 @@ pub struct ServeOptions {
     /// A job waits this long after its second fault in a row, and twice as long after each further one.
     #[arg(long, env = "TUNERY_RETRY_SECONDS", default_value_t = 5, value_parser = 0..=600)]
     retry_seconds: i64,
+    #[command(flatten)]
+    bounds: crate::bounds::BoundOptions,
 }
 
 #[derive(Args)]
@@ -274,6 +276,7 @@ impl ServeOptions {
             outbound_allow: self.outbound_allow.0.clone(),
             import_prefixes: self.import_prefixes.0.clone(),
             allowed_models: self.allowed_models.0.clone(),
+            bounds: self.bounds.bounds(),
             max_file_bytes: limits.max_file_bytes,
             dataset_limits: Limits {
                 record_bytes: limits.max_record_bytes,

@@ -1,6 +1,7 @@
 //! `tuneryd`: the command line, and the wiring of the parts that it starts.
 
 mod admin;
+mod bounds;
 mod cli;
 mod console;
 mod demo;

@@ -62,6 +62,14 @@ pub async fn serve(service: Service, listener: TcpListener, peer_url: Option<Str
     let background = tokio::spawn(service.clone().run_background());
     // Streamed tokens are tiny writes, which Nagle's algorithm would hold back.
     let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
+    let router = router.layer(axum::middleware::map_request(
+        async |axum::extract::ConnectInfo(from): axum::extract::ConnectInfo<std::net::SocketAddr>,
+               mut request: axum::extract::Request| {
+            request.extensions_mut().insert(tunery_api::Peer { address: from.ip(), tls: false });
+            request
+        },
+    ));
+    let router = router.into_make_service_with_connect_info::<std::net::SocketAddr>();
     let answering = async {
         axum::serve(listener, router).with_graceful_shutdown(shutdown.clone().cancelled_owned()).await?;
         Ok(background.await?)

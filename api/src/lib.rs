@@ -1,5 +1,6 @@
 //! The HTTP API: routes, extractors, OpenAPI and the inference gateway.
 
+mod client;
 mod error;
 mod extract;
 mod gateway;
@@ -13,6 +14,7 @@ use tower_http::catch_panic::CatchPanicLayer;
 use tunery_service::Service;
 use utoipa_swagger_ui::{Config, SwaggerUi};
 
+pub use client::{Client, Peer};
 pub use openapi::document;
 
 /// The whole site: the API, its documentation, and `pages`. Other API processes reach this one at `own_url`.
@@ -24,12 +26,12 @@ pub fn router(service: Service, pages: Router, own_url: String) -> Router {
     Router::from(routes::all())
         .merge(gateway::internal_routes())
         .layer(Extension(gateway::Gateway::new(service.clone(), own_url)))
-        .with_state(service)
+        .with_state(service.clone())
         .merge(docs)
         .merge(pages)
         .fallback(error::no_such_route)
         .method_not_allowed_fallback(error::wrong_method)
         .layer(CatchPanicLayer::custom(error::panicked))
         .layer(middleware::from_fn(transfer::close_after_refusal))
-        .layer(middleware::from_fn(request_log::trace))
+        .layer(middleware::from_fn_with_state(service, request_log::trace))
 }

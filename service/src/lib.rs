@@ -2,6 +2,7 @@
 
 pub mod access;
 pub mod attempts;
+pub mod audit;
 mod background;
 pub mod blobs;
 mod changes;
@@ -12,6 +13,7 @@ pub mod files;
 mod hub;
 mod janitor;
 pub mod jobs;
+pub mod limits;
 pub mod models;
 pub mod outbound;
 pub mod quotas;

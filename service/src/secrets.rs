@@ -2,6 +2,7 @@
 
 use aws_lc_rs::aead::{AES_256_GCM, Aad, NONCE_LEN, Nonce, RandomizedNonceKey};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use sqlx::FromRow;
 use tunery_protocol::secret::Secret;
 use utoipa::ToSchema;
@@ -9,6 +10,7 @@ use utoipa::ToSchema;
 use crate::{
     Error, Result, Service,
     access::Caller,
+    audit::{self, Target},
     text,
     wire::{Deleted, Page, PageQuery, Timestamp, new_id, object_tag},
 };
@@ -42,7 +44,8 @@ impl Service {
         let nonce =
             (self.cipher()?.seal_in_place_append_tag(place(&caller.project_id, &new.name), &mut ciphertext))
                 .map_err(|_| anyhow::anyhow!("encryption failed"))?;
-        Ok(sqlx::query_as(
+        let mut tx = self.db().begin().await?;
+        let secret: ProjectSecret = sqlx::query_as(
             "INSERT INTO secrets (id, project_id, name, sealed) VALUES ($1, $2, $3, $4)
              ON CONFLICT (project_id, name) DO UPDATE SET sealed = $4, updated_at = now() RETURNING *",
         )
@@ -50,8 +53,12 @@ impl Service {
         .bind(&caller.project_id)
         .bind(&new.name)
         .bind([nonce.as_ref().as_slice(), &ciphertext].concat())
-        .fetch_one(self.db())
-        .await?)
+        .fetch_one(&mut *tx)
+        .await?;
+        let target = Target::in_project(&caller.project_id, &secret.id);
+        audit::record(&mut *tx, caller, "secret.set", target, json!({"name": secret.name})).await?;
+        tx.commit().await?;
+        Ok(secret)
     }
 
     pub async fn list_secrets(&self, caller: &Caller, query: &PageQuery) -> Result<Page<ProjectSecret>> {
@@ -68,13 +75,19 @@ impl Service {
     }
 
     pub async fn delete_secret(&self, caller: &Caller, id_or_name: &str) -> Result<Deleted> {
-        let id: Option<String> =
-            sqlx::query_scalar("DELETE FROM secrets WHERE project_id = $1 AND $2 IN (id, name) RETURNING id")
-                .bind(&caller.project_id)
-                .bind(id_or_name)
-                .fetch_optional(self.db())
-                .await?;
-        Ok(Deleted::new("secret", &id.ok_or_else(|| no_such_secret(id_or_name))?))
+        let mut tx = self.db().begin().await?;
+        let (id, name): (String, String) = sqlx::query_as(
+            "DELETE FROM secrets WHERE project_id = $1 AND $2 IN (id, name) RETURNING id, name",
+        )
+        .bind(&caller.project_id)
+        .bind(id_or_name)
+        .fetch_optional(&mut *tx)
+        .await?
+        .ok_or_else(|| no_such_secret(id_or_name))?;
+        let target = Target::in_project(&caller.project_id, &id);
+        audit::record(&mut *tx, caller, "secret.deleted", target, json!({"name": name})).await?;
+        tx.commit().await?;
+        Ok(Deleted::new("secret", &id))
     }
 
     pub(crate) async fn reveal_secret(&self, project_id: &str, name: &str) -> Result<Secret> {

@@ -16,6 +16,7 @@ pub struct Settings {
     pub import_prefixes: Vec<Url>,
     /// Names of base models, or their beginnings and a `*`. Without any, all are allowed.
     pub allowed_models: Vec<String>,
+    pub bounds: crate::limits::Bounds,
     pub max_file_bytes: u64,
     pub dataset_limits: tunery_datasets::Limits,
     /// How long an upload may lie untouched before its parts are removed.

@@ -1,6 +1,7 @@
 //! One module for each resource. One registration adds both a route and its OpenAPI entry.
 
 mod access;
+mod accountability;
 mod clusters;
 mod deployments;
 mod files;
@@ -18,6 +19,7 @@ type Routes = utoipa_axum::router::OpenApiRouter<tunery_service::Service>;
 pub fn all() -> Routes {
     Routes::new()
         .merge(access::routes())
+        .merge(accountability::routes())
         .merge(clusters::routes())
         .merge(deployments::routes())
         .merge(files::routes())

@@ -1,0 +1,12 @@
+name: vision
+channels: [conda-forge]
+dependencies:
+  - python=3.11
+  - pip
+  # PyPI's torch brings CUDA along. conda picks its build by the driver of the machine that installs it,
+  # which is a login node, often without one.
+  - pip:
+      - accelerate==1.16.0
+      - timm==1.0.32
+      - torch==2.16.0
+      - torchvision==0.29.2

@@ -201,7 +201,7 @@ def test_each_rise_of_the_save_count_is_answered_once(node_folder):
 
 def test_a_rank_prints_its_stacks_when_asked_and_lives_on(run_folder, node_folder, start_ranks):
     [rank] = start_ranks("while not job.should_suspend(): time.sleep(0.01)", 1)
-    until((node_folder / "stacks-0").exists)
+    until(lambda: list(node_folder.glob("pid-*")))
     rank.send_signal(signal.SIGUSR2)
     assert b"most recent call first" in rank.stderr.readline()
     (node_folder / "suspend-requested").touch()

@@ -23,6 +23,8 @@ NO_ROOM = re.compile(
     r"No space left on device|(Disk q|Q)uota exceeded|PytorchStreamWriter failed writing file"
 )
 FILE_SYSTEM_FAULT = re.compile(r"Stale file handle|Input/output error|Transport endpoint is not connected")
+# How shells, `subprocess` and a DataLoader report it.
+CHILD_KILLED = re.compile(r"\bKilled\b|SIGKILL")
 NEARLY_FULL_BYTES = 1 << 24
 
 
@@ -45,8 +47,7 @@ class Diagnosis:
 
     def of(self, rank: Rank, warned: bool) -> Ending:
         code, error = rank.process.returncode, _last_error(rank)
-        failure = self._node_folder / f"failure-{rank.number}"
-        sentence = failure.read_text(encoding="utf-8") if failure.exists() else None
+        sentence = self.sentence(rank)
         # A sentence may quote the user's data, so only an error is searched.
         found = None if sentence else NO_ROOM.search(error)
         if found or (self._node_folder / "disk-full").exists():
@@ -54,10 +55,10 @@ class Diagnosis:
             return disk_full(self._full_folder(error), evidence)
         if sentence:
             return Ending("error", sentence)
-        # A shell reports its child's signal as 128 + N.
-        if code in (-signal.SIGKILL, 128 + signal.SIGKILL):
-            if kernel_oom_kills() > self._oom_kills_at_start:
-                return Ending("out_of_memory", f"The kernel killed rank {rank.number} for lack of memory.")
+        killed = rank.ending_signal == signal.SIGKILL
+        if (killed or CHILD_KILLED.search(error)) and kernel_oom_kills() > self._oom_kills_at_start:
+            return Ending("out_of_memory", f"The kernel killed rank {rank.number} for lack of memory.")
+        if killed:
             if warned:
                 return Ending("suspended", f"Rank {rank.number} was killed when the grace period ended.")
             return lost("killed", f"Rank {rank.number} was killed (SIGKILL) on {node_name()}.")
@@ -71,6 +72,13 @@ class Diagnosis:
         if rank.has_peers and LOST_PEER.search(error):
             return lost("peer", message.strip())
         return Ending("lost" if FILE_SYSTEM_FAULT.search(error) else "error", message.strip())
+
+    def sentence(self, rank: Rank | None) -> str | None:
+        """What was passed to `job.fail`: by this rank, else by any, as a command can start ranks itself."""
+        own = self._node_folder.glob(f"failure-{rank.number}") if rank else ()
+        for failure in (*own, *sorted(self._node_folder.glob("failure-*"))):
+            return failure.read_text(encoding="utf-8", errors="replace")
+        return None
 
     def _full_folder(self, error: str) -> str:
         if str(self._node_folder) in error or (

@@ -11,12 +11,12 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tunery_runtime.supervision import network, processes, resume, scratch
+from tunery_runtime.supervision.command import Command
 from tunery_runtime.supervision.deadline import Deadline
-from tunery_runtime.supervision.diagnosis import Diagnosis
 from tunery_runtime.supervision.endings import NO_ROOM, Ended, Ending, disk_full, lost
 from tunery_runtime.supervision.environment import rank_environments
 from tunery_runtime.supervision.health import Inspection
-from tunery_runtime.supervision.processes import Ranks
+from tunery_runtime.supervision.program import Program
 from tunery_runtime.supervision.run_folder import LOOK_SECONDS, RunFolder
 from tunery_runtime.supervision.shared_files import HICCUPS
 from tunery_runtime.supervision.suspension import Suspension
@@ -119,20 +119,16 @@ class Node:
         else:
             master = self._wait_for_master()
 
-        diagnosis = Diagnosis(folder.path, node_folder)
-        ranks = Ranks(folder.log)
-        cleanup.callback(ranks.kill_all)
+        kind = Command if spec["task"].get("kind") == "command" else Program
+        program = kind(spec, folder, node_folder, self._suspension)
         self._suspension.tell_ranks(folder.orders, node_folder)
-        for env in rank_environments(spec, folder, node_folder, address, master):
-            ranks.start(spec["command"], env, folder.path)
+        program.start(rank_environments(spec, folder, node_folder, address, master), cleanup)
         if spec["telemetry_seconds"]:
             cleanup.callback(Telemetry(spec, folder.telemetry).stop)
 
-        if ending := self._watch(ranks, node_folder):
+        if ending := self._watch(program, node_folder):
             return ending
-        if ranks.failed:
-            return self._first_cause(ranks, diagnosis)
-        return self._suspension.ending() if (node_folder / "suspended").exists() else Ending("completed")
+        return self._first_cause(program) if program.ranks.failed else program.ending()
 
     def _wait_for_master(self) -> tuple[str, int]:
         watchdog = self._spec["watchdog"]
@@ -145,11 +141,11 @@ class Node:
             time.sleep(LOOK_SECONDS)
         return master
 
-    def _watch(self, ranks: Ranks, node_folder: Path) -> Ending | None:
+    def _watch(self, program: Program, node_folder: Path) -> Ending | None:
         """Wait until the ranks end or one fails, unless there is a reason to stop them first."""
         folder, settings = self._folder, self._spec["watchdog"]
-        watchdog = Watchdog(settings, folder, node_folder, ranks) if settings else None
-        while ranks.running and not ranks.failed:
+        watchdog = Watchdog(settings, folder, node_folder, program) if settings else None
+        while program.busy():
             if folder.look():
                 if watchdog and (folder.stalls or watchdog.stalled()):
                     return watchdog.show_stacks(self._spec["nodes"])
@@ -157,13 +153,13 @@ class Node:
                     return ending
                 self._suspension.consider(folder.orders, self._deadline, node_folder)
             self._suspension.tell_ranks(folder.orders, node_folder)
-            ranks.poll(POLL_SECONDS)
+            program.ranks.poll(POLL_SECONDS)
         return None
 
-    def _first_cause(self, ranks: Ranks, diagnosis: Diagnosis) -> Ending:
-        waited = Stopwatch()
+    def _first_cause(self, program: Program) -> Ending:
+        ranks, waited = program.ranks, Stopwatch()
         while True:
-            endings = [diagnosis.of(rank, self._suspension.warned) for rank in ranks.failed]
+            endings = [program.diagnose(rank) for rank in ranks.failed]
             ending = min(endings, key=lambda ending: ending.cause == "peer")
             if ending.outcome == "suspended":
                 return self._suspension.ending(ending.message)

@@ -25,6 +25,10 @@ class Process(NamedTuple):
     def stopped(self) -> bool:
         return self.state in ("T", "t")
 
+    @property
+    def runs(self) -> bool:
+        return not self.stopped and self.state != "Z"
+
     def catches(self, signal_number: int) -> bool:
         with suppress(OSError):
             status = Path(f"/proc/{self.pid}/status").read_bytes()
@@ -45,6 +49,11 @@ def family(pid: int) -> list[Process]:
     for process in found:
         found.extend(children.pop(process.pid, []))
     return found
+
+
+def job_pids(node_folder: Path) -> set[int]:
+    """The processes that have imported `tunery.job`. Some may have ended."""
+    return {int(path.name[len("pid-") :]) for path in node_folder.glob("pid-[0-9]*")}
 
 
 def _parse(pid: int, stat: bytes) -> Process:

@@ -10,9 +10,11 @@ import subprocess
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Callable, NamedTuple
 
+from tunery_runtime.supervision.console import Console
 from tunery_runtime.supervision.endings import NodeError
+from tunery_runtime.supervision.masking import Secrets
 from tunery_runtime.supervision.process_table import family
 from tunery_runtime.supervision.shared_files import Log
 from tunery_runtime.supervision.waiting import POLL_SECONDS
@@ -20,7 +22,6 @@ from tunery_runtime.supervision.waiting import POLL_SECONDS
 SUSPEND_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
 PR_SET_PDEATHSIG = 1
 PR_SET_CHILD_SUBREAPER = 36
-TAIL_BYTES = 4000
 READ_BYTES = 1 << 16
 ANSWER_BYTES = 1 << 24
 # A process stuck in a driver or on a dead mount outlives SIGKILL; the exit record must not wait for it.
@@ -38,16 +39,37 @@ def adopt_orphans() -> None:
     _prctl(PR_SET_CHILD_SUBREAPER, 1)
 
 
+def _shield() -> None:
+    # Slurm signals every process of a step, and an ignored signal stays ignored after exec.
+    for number in SUSPEND_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+def _keep_group(leader: int) -> subprocess.Popen[bytes]:
+    """A process that kills the leader's group once this one is gone: a shell's children outlive the shell."""
+
+    def join() -> None:
+        _shield()
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        os.setpgid(0, leader)
+
+    command = ["/bin/sh", "-c", "read -r _; kill -s KILL 0"]
+    null = subprocess.DEVNULL
+    return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=null, stderr=null, preexec_fn=join)
+
+
 def _start(
-    command: list[str], env: dict[str, str] | None, cwd: Path | None = None
+    command: list[str], env: dict[str, str] | None, cwd: Path | None = None, own_code: bool = False
 ) -> tuple[subprocess.Popen[bytes], int]:
-    """A child that no warning can end and that dies with this process, and the pipe that has its output."""
+    """A child that dies with this process, and the pipe that has its output."""
     supervisor = os.getpid()
 
-    def shield() -> None:
-        # Slurm signals every process of a step, and an ignored signal stays ignored after exec.
-        for number in SUSPEND_SIGNALS:
-            signal.signal(number, signal.SIG_IGN)
+    def prepare() -> None:
+        _shield()
+        if own_code:
+            os.setpgid(0, 0)
+            for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP, signal.SIGQUIT):
+                signal.signal(number, signal.SIG_DFL)
         _prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
         if os.getppid() != supervisor:
             os._exit(1)
@@ -61,7 +83,7 @@ def _start(
             stdin=subprocess.DEVNULL,
             stdout=write_end,
             stderr=write_end,
-            preexec_fn=shield,
+            preexec_fn=prepare,
         )
     except OSError:
         os.close(output)
@@ -120,45 +142,63 @@ def _reap() -> dict[int, int]:
     return ended
 
 
-class Rank:
-    def __init__(self, command: list[str], env: dict[str, str], cwd: Path) -> None:
-        self.number = int(env["RANK"])
-        self.has_peers = env["WORLD_SIZE"] != "1"
-        self.bytes_printed = 0
-        self._prefix = f"[rank {self.number}] ".encode() if self.has_peers else b""
-        self._tail = self._unfinished_line = b""
-        try:
-            self.process, self.output = _start(command, env, cwd)
-        except OSError as error:
-            raise NodeError(f"This node cannot start {command[0]}: {error.strerror}.") from error
+class Launch(NamedTuple):
+    number: int
+    has_peers: bool
+    command: list[str]
+    env: dict[str, str]
+    cwd: Path
+    #: A user's programs signal one another, so they get the usual dispositions and a group of their own.
+    own_code: bool = False
 
-    def copy_output(self, log: Log) -> bool:
-        """Log the whole lines that are waiting. False once the output has ended."""
+
+class Rank:
+    def __init__(self, launch: Launch, console: Console) -> None:
+        self.number = launch.number
+        self.has_peers = launch.has_peers
+        self.console = console
+        self.bytes_printed = 0
+        try:
+            self.process, self.output = _start(launch.command, launch.env, launch.cwd, launch.own_code)
+        except OSError as error:
+            what = error.filename or launch.command[0]
+            raise NodeError(f"This node cannot start {what}: {error.strerror}.") from error
+        self._keeper = _keep_group(self.process.pid) if launch.own_code else None
+
+    @property
+    def ending_signal(self) -> int | None:
+        """The signal that ended it or, as a shell reports with 128 + N, its last program."""
+        status = self.process.returncode
+        number = -status if status < 0 else status - 128
+        return number if 0 < number < signal.SIGRTMIN else None
+
+    def copy_output(self) -> bool:
+        """False once the output has ended."""
         data = os.read(self.output, READ_BYTES)
         self.bytes_printed += len(data)
-        self._tail = (self._tail + data)[-TAIL_BYTES:]
-        lines = (self._unfinished_line + data).splitlines(keepends=True)
-        unfinished = data and not data.endswith((b"\n", b"\r")) and len(lines[-1]) < READ_BYTES
-        self._unfinished_line = lines.pop() if unfinished else b""
-        log.write(b"".join(self._prefix + line.rstrip(b"\r\n") + b"\n" for line in lines))
+        self.console.feed(data)
         return bool(data)
 
     def tail(self) -> str:
-        text = self._tail.decode(errors="replace").replace("\0", "").strip()
-        return (text.partition("\n")[2] or text) if len(self._tail) == TAIL_BYTES else text
+        return self.console.tail()
 
 
 class Ranks:
-    """This node's ranks. They stay in the supervisor's process group, so a group kill gets them all."""
+    """This node's ranks. A kill of the supervisor or of its process group ends them all."""
 
     def __init__(self, log: Log) -> None:
         self._log = log
         self._outputs = selectors.DefaultSelector()
+        self._started: list[Rank] = []
         self.running: dict[int, Rank] = {}
         self.failed: list[Rank] = []
 
-    def start(self, command: list[str], env: dict[str, str], cwd: Path) -> None:
-        rank = Rank(command, env, cwd)
+    def start(
+        self, launch: Launch, secrets: Secrets | None = None, listener: Callable[[bytes], None] | None = None
+    ) -> None:
+        prefix = f"[rank {launch.number}] ".encode() if launch.has_peers else b""
+        rank = Rank(launch, Console(self._log.write, prefix, secrets or Secrets(), listener))
+        self._started.append(rank)
         self.running[rank.process.pid] = rank
         self._outputs.register(rank.output, selectors.EVENT_READ, rank)
 
@@ -171,6 +211,8 @@ class Ranks:
                 rank.process.returncode = status
                 if status != 0:
                     self.failed.append(rank)
+        for rank in self._started:
+            rank.console.show_progress()
         return printed
 
     def kill_all(self) -> None:
@@ -182,7 +224,7 @@ class Ranks:
     def _copy_output(self, seconds: float) -> bool:
         ready = self._outputs.select(seconds)
         for key, _ in ready:
-            if not key.data.copy_output(self._log):
+            if not key.data.copy_output():
                 self._outputs.unregister(key.fd)
                 os.close(key.fd)
         return bool(ready)

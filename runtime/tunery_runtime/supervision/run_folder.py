@@ -8,10 +8,13 @@ import socket
 import time
 import uuid
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, Iterator
 
+from tunery_runtime.supervision import outputs
 from tunery_runtime.supervision.endings import NO_ROOM, Ending, NodeError, disk_full, lost
+from tunery_runtime.supervision.masking import Secrets
 from tunery_runtime.supervision.shared_files import AppendOnly, Log, patiently
 
 SPEC_VERSION = 1
@@ -32,6 +35,9 @@ class RunFolder:
         self.node = node
         self.log = Log(path / "logs" / f"node-{node}.log")
         self.telemetry = AppendOnly(path / "telemetry" / f"node-{node}.jsonl")
+        self.secrets = Secrets()
+        self.output_folders = [path / "outputs"]
+        self._keeps_any_outputs = False
         # What the last look found: the worker's files by name, and the other nodes' by index.
         self.orders: dict[str, str] = {}
         self.exits: dict[int, dict[str, Any]] = {}
@@ -120,6 +126,7 @@ class RunFolder:
         self.telemetry.close()
         if self._taken_over:
             raise FileExistsError("another launch has claimed it")
+        ending = ending._replace(message=ending.message and self.secrets.mask(ending.message))
         record = {**ending._asdict(), "node": node_name(), "started_at": started_at, "ended_at": time.time()}
         with suppress(OSError):
             record.update(self._left_behind(ending))
@@ -135,15 +142,13 @@ class RunFolder:
 
     def _left_behind(self, ending: Ending) -> dict[str, Any]:
         """What the worker must see before it concludes, however late the file system shows it there."""
-        outputs = (self.path / "outputs").rglob("*") if ending.outcome == "completed" else []
-        plain = [
-            str(path.relative_to(self.path)) for path in outputs if path.is_file() and not path.is_symlink()
-        ]
+        roots = self.output_folders if self._keeps_any_outputs or ending.outcome == "completed" else []
+        collected = (name for name, flaw in outputs.survey(self.path, roots) if flaw is None)
         saved = [
             path.parent.name[len("step-") :] for path in self.path.glob("checkpoints/step-*/manifest.json")
         ]
         return {
-            "outputs": [path for path in plain if path.isprintable()][:LISTED_OUTPUTS],
+            "outputs": list(islice(collected, LISTED_OUTPUTS)),
             "checkpoint": max((int(step) for step in saved if step.isdecimal()), default=None),
         }
 
@@ -155,6 +160,9 @@ class RunFolder:
         if spec["version"] != SPEC_VERSION:
             raise NodeError(f"spec.json has version {spec['version']}; this runtime reads {SPEC_VERSION}.")
         self._nodes = spec["nodes"]
+        if spec["task"].get("kind") == "command":
+            self.output_folders.append(Path(spec["task"]["working_dir"]) / "outputs")
+            self._keeps_any_outputs = True
         for name in ("logs", "outputs", "telemetry"):
             (self.path / name).mkdir(exist_ok=True)
         self.log.write()

@@ -27,6 +27,8 @@ class Suspension:
             self.outcome = "time_limit"
 
     def tell_ranks(self, orders: dict[str, str], node_folder: Path) -> None:
+        if self.warned:
+            (node_folder / "warned").touch()
         if self.outcome and not self._flagged:
             (node_folder / "suspend-requested").touch()
             self._flagged = True

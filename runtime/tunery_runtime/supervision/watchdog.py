@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tunery_runtime.supervision.endings import Ending, lost
-from tunery_runtime.supervision.process_table import family
-from tunery_runtime.supervision.processes import Rank, Ranks
+from tunery_runtime.supervision.process_table import family, job_pids
+from tunery_runtime.supervision.processes import Rank
+from tunery_runtime.supervision.program import Program
 from tunery_runtime.supervision.run_folder import RunFolder, node_name
 from tunery_runtime.supervision.waiting import POLL_SECONDS, Stopwatch
 
@@ -26,16 +27,18 @@ class Signs(NamedTuple):
 
     touched_at: float | None
     in_a_step: bool
+    bytes_printed: int
 
 
 class Watchdog:
     def __init__(
-        self, settings: dict[str, float], folder: RunFolder, node_folder: Path, ranks: Ranks
+        self, settings: dict[str, float], folder: RunFolder, node_folder: Path, program: Program
     ) -> None:
         self._settings = settings
         self._folder = folder
         self._node_folder = node_folder
-        self._ranks = ranks
+        self._ranks = program.ranks
+        self._output_is_progress = program.output_is_progress
         self._started_at = time.time()
         self._signs: dict[int, Signs] = {}
         self._silence = Stopwatch()
@@ -99,17 +102,22 @@ class Watchdog:
         touched_at = None
         with suppress(FileNotFoundError):
             touched_at = progress.stat().st_mtime
-        return Signs(touched_at, stepping.exists() and not saving.exists())
+        printed = rank.bytes_printed if self._output_is_progress else 0
+        return Signs(touched_at, stepping.exists() and not saving.exists(), printed)
 
     def _ask_for_stack(self, rank: Rank) -> bool:
-        if (self._node_folder / f"stacks-{rank.number}").exists():
-            # The rank may be a shell around the real program, and USR2 would end a shell.
-            for process in family(rank.process.pid):
-                if process.catches(signal.SIGUSR2):
-                    _send(process.pid, signal.SIGUSR2)
-                    return True
-        self._folder.log.say(f"Rank {rank.number} cannot show its stack, as it has not imported tunery.job.")
-        return False
+        # The rank may be a shell around the real programs, and USR2 would end a shell.
+        pids = job_pids(self._node_folder)
+        able = [
+            each for each in family(rank.process.pid) if each.pid in pids and each.catches(signal.SIGUSR2)
+        ]
+        for process in able:
+            _send(process.pid, signal.SIGUSR2)
+        if not able:
+            self._folder.log.say(
+                f"Rank {rank.number} cannot show its stack, as it has not imported tunery.job."
+            )
+        return bool(able)
 
 
 def _send(pid: int, number: int) -> None:

@@ -16,11 +16,12 @@ Outside a job these are harmless, so one script runs everywhere. Only the standa
 
 from __future__ import annotations
 
+import os
 import sys
 from pathlib import Path
 from typing import NoReturn
 
-from tunery.job import _events, _process, _vitals
+from tunery.job import _events, _process, _signals, _vitals
 from tunery.job._background import BackgroundCheckpoints, background_checkpoints, wait_for_checkpoint
 from tunery.job._checkpoints import checkpoint, life_state, resume_dir
 from tunery.job._events import listening, message
@@ -54,11 +55,13 @@ __all__ = [
 ]
 
 _vitals.offer_stacks()
+_signals.absorb_warnings()
 
 
 def outputs_dir() -> Path:
     """The folder whose files are collected when the job ends. Outside a job, `./outputs`."""
-    folder = (_process.current().run_folder or Path.cwd()) / "outputs"
+    default = (_process.current().run_folder or Path.cwd()) / "outputs"
+    folder = Path(os.environ.get("TUNERY_OUTPUTS_DIR") or default)
     folder.mkdir(exist_ok=True)
     return folder
 
@@ -67,14 +70,16 @@ def suspend() -> NoReturn:
     """End this attempt. The command is run again later, from its newest checkpoint."""
     wait_for_checkpoint()
     if node_folder := _process.current().node_folder:
+        _vitals.touch(f"pid-{os.getpid()}")
         (node_folder / "suspended").touch()
+        _signals.stop_shells()
     sys.exit(0)
 
 
 def fail(reason: str) -> NoReturn:
     """Fail the job with a sentence for its owner, shown in place of a traceback."""
     if node_folder := _process.current().node_folder:
-        (node_folder / f"failure-{rank()}").write_text(_events.valid_unicode(reason), encoding="utf-8")
+        (node_folder / f"failure-{rank()}").write_text(_events.storable(reason), encoding="utf-8")
     print(reason, file=sys.stderr)
     sys.exit(1)
 

@@ -23,14 +23,17 @@ FIRST_CAUSE_SECONDS = 5
 
 def resume_dir() -> Path | None:
     """The checkpoint to go on from, or None on a first start. Treat it as read-only."""
-    folder = os.environ.get("TUNERY_RESUME_DIR")
+    if folder := os.environ.get("TUNERY_RESUME_DIR"):
+        _vitals.touch(f"resumed-{rank()}")
     return Path(folder) if folder else None
 
 
 def life_state() -> int:
     """The number that was saved with the checkpoint in `resume_dir()`, or 0 on a first start."""
-    folder = resume_dir()
-    return int(json.loads((folder / MANIFEST).read_bytes())["life_state"]) if folder else 0
+    if folder := os.environ.get("TUNERY_RESUME_DIR"):
+        return int(json.loads(Path(folder, MANIFEST).read_bytes())["life_state"])
+    # A rehearsal can begin in any state.
+    return int(os.environ.get("TUNERY_LIFE_STATE", "0"))
 
 
 @contextmanager

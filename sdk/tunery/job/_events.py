@@ -9,6 +9,7 @@ import time
 from typing import Literal, Mapping, SupportsFloat
 
 from tunery.job._process import current, rank
+from tunery.job._secrets import mask
 
 EVENTS = "events.jsonl"
 _appending = threading.Lock()
@@ -18,7 +19,7 @@ def message(text: str, level: Literal["info", "warn", "error"] = "info") -> None
     """Add a sentence to the job's events. Only rank 0's calls count."""
     if level not in ("info", "warn", "error"):
         raise ValueError(f"level must be 'info', 'warn' or 'error', not {level!r}")
-    emit("message", level=level, message=valid_unicode(text))
+    emit("message", level=level, message=storable(text))
 
 
 def listening(address: str) -> None:
@@ -31,9 +32,9 @@ def finite(values: Mapping[str, SupportsFloat]) -> dict[str, float]:
     return {name: number for name, number in numbers.items() if math.isfinite(number)}
 
 
-def valid_unicode(text: str) -> str:
-    """File names can hold lone surrogates, which strict JSON readers refuse."""
-    return text.encode(errors="replace").decode()
+def storable(text: str) -> str:
+    """Without secrets, and without the lone surrogates of file names, which strict JSON readers refuse."""
+    return mask(str(text)).encode(errors="replace").decode()
 
 
 def emit(kind: str, **fields: object) -> None:

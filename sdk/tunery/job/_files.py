@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 import shutil
+import sys
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -36,6 +37,9 @@ def discard(run_folder: Path, folder: Path) -> None:
 
 
 def flush(path: Path) -> None:
+    # Windows, where a job is only rehearsed, flushes neither a folder nor a file that is open for reading.
+    if sys.platform == "win32":
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)

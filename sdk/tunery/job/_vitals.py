@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import faulthandler
 import json
+import os
 import signal
+import sys
 import threading
 from contextlib import contextmanager, suppress
 from typing import Iterator
@@ -53,7 +55,7 @@ def note_pace(**seconds: float) -> None:
 
 def offer_stacks() -> None:
     """Let the supervisor ask a hung rank where it is."""
-    if current().node_folder:
+    if sys.platform != "win32" and current().node_folder:
         # The descriptor, since a script may have put something else in `sys.stderr`.
         faulthandler.register(signal.SIGUSR2, file=2, all_threads=True)
-        touch(f"stacks-{rank()}")
+        touch(f"pid-{os.getpid()}")

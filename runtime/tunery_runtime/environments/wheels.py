@@ -3,7 +3,8 @@
 import csv
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+import shutil
+from collections.abc import Mapping, Sequence
 from importlib.metadata import Distribution
 from pathlib import Path
 
@@ -23,6 +24,7 @@ _REMEDIES = {
     r"No solution found": "Check the packages' names, and loosen the versions that conflict or do not exist.",
     r"Couldn't parse|Failed to parse|Unexpected '|Expected ": "Correct the line that is named below.",
 }
+_UNREADABLE_CACHE = re.compile(r"Failed to (install|read from the distribution cache)")
 
 
 def normalized(name: str) -> str:
@@ -47,38 +49,36 @@ def install(
         return build.run(*command, *arguments, *more, env=env)
 
     say("Installing packages with uv.")
+    before = _records(build.folder)
     ran = run()
-    damaged = list(_damaged(build.folder))
-    if damaged or (
-        ran.status and re.search(r"Failed to (install|read from the distribution cache)", ran.output)
-    ):
+    new = _records(build.folder) - before
+    if not all(map(_is_whole, new)) or (ran.status and _UNREADABLE_CACHE.search(ran.output)):
         # Scratch file systems purge old files, and uv installs whatever is left of a package.
         say("Files are missing from the cache of packages. Installing again without it.")
-        ran = run(f"--cache-dir={build.scratch / 'uv'}", *(f"--reinstall-package={name}" for name in damaged))
+        for record in new:
+            shutil.rmtree(record)
+        ran = run(f"--cache-dir={build.scratch / 'uv'}")
     if ran.status:
         known = [*(remedies or {}).items(), *_REMEDIES.items()]
         fitting = (remedy for pattern, remedy in known if re.search(pattern, ran.output))
         raise ran.failure("The packages could not be installed", next(fitting, "The log has uv's output."))
 
 
-def _by_uv(folder: Path) -> Iterator[Distribution]:
-    for about in site_packages(folder).glob("*.dist-info"):
-        package = Distribution.at(about)
-        if (package.read_text("INSTALLER") or "").strip() == "uv":
-            yield package
+def _records(folder: Path) -> set[Path]:
+    return set(site_packages(folder).glob("*.dist-info"))
 
 
-def _damaged(folder: Path) -> Iterator[str]:
-    for package in _by_uv(folder):
-        files = [row[0] for row in csv.reader((package.read_text("RECORD") or "").splitlines()) if row]
-        if not all(
-            file.endswith(".pyc") or os.path.lexists(str(package.locate_file(file))) for file in files
-        ):
-            yield package.name
+def _is_whole(record: Path) -> bool:
+    rows = csv.reader((Distribution.at(record).read_text("RECORD") or "").splitlines())
+    files = [row[0] for row in rows if row and not row[0].endswith(".pyc")]
+    return bool(files) and all(os.path.lexists(record.parent / file) for file in files)
 
 
 def installed(folder: Path) -> dict[str, str]:
-    return {normalized(package.name): package.version for package in _by_uv(folder)}
+    """The versions of what uv has installed."""
+    packages = map(Distribution.at, _records(folder))
+    by_uv = (package for package in packages if (package.read_text("INSTALLER") or "").strip() == "uv")
+    return {normalized(package.name): package.version for package in by_uv}
 
 
 def finish_venv(build: Build, title: str = "Installed") -> Activation:

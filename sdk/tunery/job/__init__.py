@@ -19,7 +19,7 @@ from __future__ import annotations
 import os
 import sys
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, TypeVar
 
 from tunery.job import _events, _process, _signals, _vitals
 from tunery.job._background import BackgroundCheckpoints, background_checkpoints, wait_for_checkpoint
@@ -33,6 +33,7 @@ from tunery.job._vitals import saving
 __all__ = [
     "BackgroundCheckpoints",
     "Poll",
+    "attach",
     "background_checkpoints",
     "checkpoint",
     "describe_file",
@@ -56,6 +57,21 @@ __all__ = [
 
 _vitals.offer_stacks()
 _signals.absorb_warnings()
+
+_Trainer = TypeVar("_Trainer")
+
+
+def attach(trainer: _Trainer, checkpoint_every_seconds: float = 600) -> _Trainer:
+    """Give a transformers `Trainer` live curves, suspend and resume. Call it before `trainer.train()`.
+
+    Each of the Trainer's saves becomes a checkpoint of the job. It also saves when asked to, and when
+    it has not for `checkpoint_every_seconds`. Outside a job, the Trainer is left as it is.
+    """
+    if _process.current().run_folder:
+        from tunery.job import _trainer
+
+        _trainer.attach(trainer, checkpoint_every_seconds)
+    return trainer
 
 
 def outputs_dir() -> Path:

@@ -19,6 +19,8 @@ class Process:
     run_folder: Path | None
     node_folder: Path | None
     stepping: bool = False
+    #: Whether a Trainer that was given to `attach` has begun to train.
+    has_trained: bool = False
     polled_at: float | None = None
     pace: dict[str, float] = field(default_factory=lambda: {"step_seconds": 0.0, "save_seconds": 0.0})
     save_requests_answered: int = 0

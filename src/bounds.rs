@@ -31,13 +31,13 @@ pub struct BoundOptions {
     #[arg(long, env = "TUNERY_TRUSTED_PROXIES", value_parser = ranges, default_value = "", hide_default_value = true)]
     trusted_proxies: Ranges,
     /// How much of a job's output is kept, over all its attempts.
-    #[arg(long, env = "TUNERY_JOB_LOG_BYTES", default_value_t = 256 << 20, value_parser = 1024..=1 << 40)]
+    #[arg(long, env = "TUNERY_JOB_LOG_BYTES", default_value_t = 128 << 20, value_parser = 1024..=1 << 40)]
     job_log_bytes: i64,
     /// The same for the messages that it writes.
     #[arg(long, env = "TUNERY_JOB_EVENT_BYTES", default_value_t = 16 << 20, value_parser = 1024..=1 << 40)]
     job_event_bytes: i64,
     /// Its metrics are thinned to stay within this.
-    #[arg(long, env = "TUNERY_JOB_METRIC_BYTES", default_value_t = 256 << 20, value_parser = 1024..=1 << 40)]
+    #[arg(long, env = "TUNERY_JOB_METRIC_BYTES", default_value_t = 128 << 20, value_parser = 1024..=1 << 40)]
     job_metric_bytes: i64,
     /// The same for the readings of its GPUs and hosts.
     #[arg(long, env = "TUNERY_JOB_TELEMETRY_BYTES", default_value_t = 128 << 20, value_parser = 1024..=1 << 40)]
@@ -57,12 +57,13 @@ fn ranges(text: &str) -> Result<Ranges, String> {
 
 impl BoundOptions {
     pub fn bounds(&self) -> Bounds {
-        Bounds {
+let connections = crate::listening::make_room(self.max_connections);
+Bounds {
             requests_per_minute: self.requests_per_minute,
             model_requests_per_minute: self.model_requests_per_minute,
             streams_per_key: self.max_streams_per_key,
-            streams: self.max_streams,
-            connections: self.max_connections,
+            streams: self.max_streams.min(connections / 2),
+            connections,
             client_timeout: Duration::from_secs(self.client_timeout_seconds),
             trusted_proxies: self.trusted_proxies.0.clone(),
             job_log_bytes: self.job_log_bytes,

@@ -118,6 +118,8 @@ pub struct ServeOptions {
     retry_seconds: i64,
     #[command(flatten)]
     bounds: crate::bounds::BoundOptions,
+    #[command(flatten)]
+    pub tls: crate::listening::TlsOptions,
 }
 
 #[derive(Args)]

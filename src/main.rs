@@ -7,6 +7,7 @@ mod console;
 mod demo;
 mod doctor;
 mod folders;
+mod listening;
 mod logging;
 mod postgres;
 mod serve;

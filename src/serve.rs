@@ -3,33 +3,39 @@
 use std::time::Duration;
 
 use anyhow::Context;
-use axum::serve::ListenerExt;
-use tokio::net::TcpListener;
+use tokio::{net::TcpListener, task::JoinSet};
+use tokio_util::sync::CancellationToken;
 use tunery_service::{Database, Service};
 
-use crate::{cli::ServeOptions, console::say, signals};
+use crate::{cli::ServeOptions, console::say, listening::{Door, Host, Tls}, signals};
 
 /// How long requests in flight get to finish at shutdown.
 const DRAIN: Duration = Duration::from_secs(10);
 
 pub async fn run(options: ServeOptions) -> anyhow::Result<()> {
-    let stop = signals::on_termination()?;
-    let listener = listen(&options).await?;
+    let stop = stop_signal(&options)?;
+    let door = listen(&options).await?;
     let url = options.database.database_url.as_ref().context("set DATABASE_URL, or use `tuneryd up`")?;
     let service = start(Database::open(url).await?, &options).await?;
-    say!("Tunery is ready at http://{}", listener.local_addr()?);
+    say!("Tunery is ready at {}", door.url()?);
     let shutdown = service.shutdown.clone();
     tokio::spawn(async move {
         stop.cancelled().await;
         shutdown.cancel();
     });
-    serve(service, listener, options.peer_url).await
+    serve(service, door, None, options.peer_url).await
 }
 
-pub async fn listen(options: &ServeOptions) -> anyhow::Result<TcpListener> {
-    let listener = TcpListener::bind(options.listen).await;
-    listener
-        .with_context(|| format!("cannot listen on {}; choose another address with --listen", options.listen))
+/// With TLS, SIGHUP reloads the certificate.
+pub fn stop_signal(options: &ServeOptions) -> std::io::Result<CancellationToken> {
+    if options.tls.tls_cert.is_some() { signals::on_termination_but_hangup() } else { signals::on_termination() }
+}
+
+pub async fn listen(options: &ServeOptions) -> anyhow::Result<Door> {
+    let tls = Tls::load(&options.tls).await.context("check TUNERY_TLS_CERT and TUNERY_TLS_KEY")?;
+    let listener = TcpListener::bind(options.listen).await
+        .with_context(|| format!("cannot listen on {}; choose another address with --listen", options.listen))?;
+    Ok(Door { listener, tls })
 }
 
 /// Opens storage and, on the very first start, shows the admin's key.
@@ -49,9 +55,9 @@ pub async fn start(database: Database, options: &ServeOptions) -> anyhow::Result
 }
 
 /// Answers until the service's `shutdown`.
-pub async fn serve(service: Service, listener: TcpListener, peer_url: Option<String>) -> anyhow::Result<()> {
+pub async fn serve(service: Service, door: Door, back_door: Option<Door>, peer_url: Option<String>) -> anyhow::Result<()> {
     let shutdown = service.shutdown.clone();
-    let own_url = match (peer_url, listener.local_addr()?) {
+    let own_url = match (peer_url, door.listener.local_addr()?) {
         (Some(url), _) => url,
         (None, address) if address.ip().is_unspecified() => {
             format!("http://{}:{}", nix::unistd::gethostname()?.display(), address.port())
@@ -60,18 +66,11 @@ pub async fn serve(service: Service, listener: TcpListener, peer_url: Option<Str
     };
     let router = tunery_api::router(service.clone(), tunery_web::router(), own_url);
     let background = tokio::spawn(service.clone().run_background());
-    // Streamed tokens are tiny writes, which Nagle's algorithm would hold back.
-    let listener = listener.tap_io(|connection| _ = connection.set_nodelay(true));
-    let router = router.layer(axum::middleware::map_request(
-        async |axum::extract::ConnectInfo(from): axum::extract::ConnectInfo<std::net::SocketAddr>,
-               mut request: axum::extract::Request| {
-            request.extensions_mut().insert(tunery_api::Peer { address: from.ip(), tls: false });
-            request
-        },
-    ));
-    let router = router.into_make_service_with_connect_info::<std::net::SocketAddr>();
+    let bounds = &service.settings.bounds;
+    let host = Host { router, connections: bounds.connections, timeout: bounds.client_timeout, shutdown: shutdown.clone() };
     let answering = async {
-        axum::serve(listener, router).with_graceful_shutdown(shutdown.clone().cancelled_owned()).await?;
+        let doors: JoinSet<()> = std::iter::once(door).chain(back_door).map(|door| host.clone().answer(door)).collect();
+        doors.join_all().await;
         Ok(background.await?)
     };
     let out_of_time = async {

@@ -4,9 +4,18 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 pub fn on_termination() -> std::io::Result<CancellationToken> {
+    watch(!started_by_nohup())
+}
+
+/// For a process to which SIGHUP means something else.
+pub fn on_termination_but_hangup() -> std::io::Result<CancellationToken> {
+    watch(false)
+}
+
+fn watch(hangup_ends: bool) -> std::io::Result<CancellationToken> {
     let token = CancellationToken::new();
     let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    let mut hangup = (!started_by_nohup()).then(|| signal(SignalKind::hangup())).transpose()?;
+    let mut hangup = hangup_ends.then(|| signal(SignalKind::hangup())).transpose()?;
     let stop = token.clone();
     tokio::spawn(async move {
         tokio::select! {

@@ -15,10 +15,10 @@ use tunery_service::{Database, Service, clusters::ClusterChanges};
 use tunery_worker::{BackendKind, Profile, ServiceAccess, SiteConfig, Worker, cache::Cache};
 use url::Url;
 
-use crate::{cli::UpOptions, console::say, demo, folders, postgres::Postgres, serve, signals};
+use crate::{cli::UpOptions, console::say, demo, folders, listening::Door, postgres::Postgres, serve};
 
 pub async fn run(mut options: UpOptions) -> anyhow::Result<()> {
-    let stop = signals::on_termination()?;
+    let stop = serve::stop_signal(&options.serve)?;
     let data_dir = &options.serve.database.data_dir;
     let created =
         DirBuilder::new().recursive(true).mode(0o700).create(data_dir).and_then(|()| data_dir.canonicalize());
@@ -26,7 +26,7 @@ pub async fn run(mut options: UpOptions) -> anyhow::Result<()> {
         .with_context(|| format!("cannot create {}; choose another --data-dir", data_dir.display()))?;
     let lock = File::create(data_dir.join("up.lock"))?;
     lock.try_lock().ok().with_context(|| format!("another `tuneryd up` is using {}", data_dir.display()))?;
-    let listener = serve::listen(&options.serve).await?;
+    let door = serve::listen(&options.serve).await?;
 
     let serve = &mut options.serve;
     serve.storage_url = serve.storage_url.take().or(Url::from_directory_path(data_dir.join("objects")).ok());
@@ -35,13 +35,13 @@ pub async fn run(mut options: UpOptions) -> anyhow::Result<()> {
         serve.secret_key = Some(folders::lasting_secret(&data_dir.join("secret.key"))?);
     }
     if let Some(url) = &options.serve.database.database_url {
-        return run_on(url, &options, &data_dir, listener, &stop).await;
+        return run_on(url, &options, &data_dir, door, &stop).await;
     }
 
     let cache = Cache::new(options.cache.cache_dir.clone(), Default::default())?;
     let mut postgres = Postgres::start(&data_dir, options.postgres, &cache, &stop).await?;
     let url = postgres.url.clone();
-    let running = run_on(&url, &options, &data_dir, listener, &stop);
+    let running = run_on(&url, &options, &data_dir, door, &stop);
     let mut running = std::pin::pin!(running);
     tokio::select! {
         result = &mut running => postgres.stop().await.and(result),
@@ -57,12 +57,17 @@ async fn run_on(
     database_url: &Secret,
     options: &UpOptions,
     data_dir: &Path,
-    listener: TcpListener,
+    door: Door,
     stop: &CancellationToken,
 ) -> anyhow::Result<()> {
     let service = serve::start(Database::open(database_url).await?, &options.serve).await?;
-    let address = listener.local_addr()?;
-    let url = own_url(address)?;
+    let address = door.url()?;
+    // The certificate need not name this machine, so the workers and the demo come in by loopback, without it.
+    let back_door = match door.tls {
+        Some(_) => Some(Door { listener: TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).await?, tls: None }),
+        None => None,
+    };
+    let url = own_url(back_door.as_ref().unwrap_or(&door).listener.local_addr()?)?;
 
     let read = |path: &Option<PathBuf>| {
         path.as_deref().map(Profile::read).transpose().map(Option::unwrap_or_default)
@@ -87,14 +92,14 @@ async fn run_on(
     let as_default = ClusterChanges { is_default: Some(true), ..ClusterChanges::default() };
     service.database.change_cluster(if options.slurm { "slurm" } else { "local" }, as_default).await?;
 
-    let api = tokio::spawn(serve::serve(service.clone(), listener, options.serve.peer_url.clone()));
+    let api = tokio::spawn(serve::serve(service.clone(), door, back_door, options.serve.peer_url.clone()));
     let (mut running, mut connections) = (JoinSet::new(), Vec::new());
     for worker in workers {
         let (connected, connection) = oneshot::channel();
         running.spawn(worker.run(connected));
         connections.push(connection);
     }
-    stop.run_until_cancelled(greet(&service, options, address, &url, connections)).await;
+    stop.run_until_cancelled(greet(&service, options, &address, &url, connections)).await;
     stop.cancelled().await;
 
     // The workers go first: they need the API to report what they saved.
@@ -108,18 +113,18 @@ async fn run_on(
 async fn greet(
     service: &Service,
     options: &UpOptions,
-    address: SocketAddr,
+    address: &str,
     url: &Url,
     workers: Vec<oneshot::Receiver<()>>,
 ) {
     for connection in workers {
         _ = connection.await;
     }
-    say!("Tunery is ready at http://{address}");
+    say!("Tunery is ready at {address}");
     if options.demo {
         match demo::run(service, url).await {
             Ok(()) => {
-                say!("The service stays up at http://{address}, with its API at /docs. Ctrl-C stops it.")
+                say!("The service stays up at {address}, with its API at /docs. Ctrl-C stops it.")
             }
             Err(error) => say!("\nThe demo failed: {error:#}\nThe service stays up. Ctrl-C stops it."),
         }

@@ -97,3 +97,14 @@ pub async fn wrong_method(method: Method, uri: Uri) -> Response {
 pub fn panicked(_: Box<dyn Any + Send>) -> Response {
     ApiError::from(anyhow::anyhow!("the handler panicked")).into_response()
 }
+
+pub fn timed_out(after: std::time::Duration) -> Response {
+    let message = format!("Next to nothing of the request's body came for {} seconds. Send it again.", after.as_secs());
+    respond(StatusCode::REQUEST_TIMEOUT, "request_timeout", message, None)
+}
+
+pub fn needs_tls() -> Response {
+    let message = "This service speaks HTTPS. Begin its address with https://.";
+    let refusal = respond(StatusCode::BAD_REQUEST, "https_required", message.into(), None);
+    ([(header::CONNECTION, "close")], refusal).into_response()
+}

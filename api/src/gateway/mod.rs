@@ -20,7 +20,7 @@ use tunery_protocol::model::Modality;
 use tunery_service::{Error, RefusalKind, Service, access::Caller, serving::routing::Route};
 
 use self::links::{Call, Links};
-pub use self::tunnels::routes as internal_routes;
+pub use self::tunnels::{FORWARDING, routes as internal_routes};
 use crate::error::Result;
 
 const WEIGHTS_HEADER: HeaderName = HeaderName::from_static("tunery-weights");

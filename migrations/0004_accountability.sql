@@ -24,3 +24,18 @@ END $$;
 
 CREATE TRIGGER append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON audit_events
 FOR EACH STATEMENT EXECUTE FUNCTION refuse_change();
+
+-- Null leaves a key to its project, and a project to the service's setting.
+ALTER TABLE projects ADD requests_per_minute integer, ADD model_requests_per_minute integer, ADD max_stored_bytes bigint;
+ALTER TABLE api_keys ADD requests_per_minute integer, ADD model_requests_per_minute integer;
+
+-- How much of each kind a job's attempts have put in job_events: never less than is there.
+CREATE TABLE job_volumes (
+    job_id     text NOT NULL REFERENCES jobs ON DELETE CASCADE,
+    kind       text NOT NULL,
+    bytes      bigint NOT NULL,
+    counted_to bigint NOT NULL,
+    -- The job's events say that some were dropped.
+    told       boolean NOT NULL DEFAULT false,
+    PRIMARY KEY (job_id, kind)
+);

@@ -72,6 +72,14 @@ enum Action {
         max_gpus: Option<Limit<u32>>,
         #[arg(long, value_parser = limit::<f64>)]
         gpu_hours_per_month: Option<Limit<f64>>,
+        #[arg(long, value_parser = limit::<u64>)]
+        max_stored_bytes: Option<Limit<u64>>,
+        /// For each of its keys. `none` goes back to the service's setting.
+        #[arg(long, value_parser = limit::<u32>)]
+        requests_per_minute: Option<Limit<u32>>,
+        /// The same for calls to models.
+        #[arg(long, value_parser = limit::<u32>)]
+        model_requests_per_minute: Option<Limit<u32>>,
     },
 }
 
@@ -132,13 +140,32 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
                 .await?;
         }
         Action::AbandonWork { cluster } => _ = database.abandon_work(&cluster).await?,
-        Action::SetLimits { project, max_priority, max_gpus, gpu_hours_per_month } => {
+        Action::SetLimits {
+            project,
+            max_priority,
+            max_gpus,
+            gpu_hours_per_month,
+            max_stored_bytes,
+            requests_per_minute,
+            model_requests_per_minute,
+        } => {
             let changes = QuotaChanges {
                 max_priority,
                 max_gpus: max_gpus.map(|limit| limit.0),
                 gpu_hours_per_month: gpu_hours_per_month.map(|limit| limit.0),
+                max_stored_bytes: max_stored_bytes.map(|limit| limit.0),
+                requests_per_minute: requests_per_minute.map(|limit| limit.0),
+                model_requests_per_minute: model_requests_per_minute.map(|limit| limit.0),
             };
-            println!("{}", serde_json::to_string(&database.change_quota(&project, &changes).await?.quota)?);
+            println!(
+                "{}",
+                serde_json::to_string(
+                    &database
+                        .change_quota(tunery_service::audit::Actor::Operator, &project, &changes)
+                        .await?
+                        .quota
+                )?
+            );
         }
     }
     Ok(())

@@ -57,8 +57,8 @@ fn ranges(text: &str) -> Result<Ranges, String> {
 
 impl BoundOptions {
     pub fn bounds(&self) -> Bounds {
-let connections = crate::listening::make_room(self.max_connections);
-Bounds {
+        let connections = crate::listening::make_room(self.max_connections);
+        Bounds {
             requests_per_minute: self.requests_per_minute,
             model_requests_per_minute: self.model_requests_per_minute,
             streams_per_key: self.max_streams_per_key,

@@ -7,7 +7,12 @@ use tokio::{net::TcpListener, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 use tunery_service::{Database, Service};
 
-use crate::{cli::ServeOptions, console::say, listening::{Door, Host, Tls}, signals};
+use crate::{
+    cli::ServeOptions,
+    console::say,
+    listening::{Door, Host, Tls},
+    signals,
+};
 
 /// How long requests in flight get to finish at shutdown.
 const DRAIN: Duration = Duration::from_secs(10);
@@ -28,13 +33,18 @@ pub async fn run(options: ServeOptions) -> anyhow::Result<()> {
 
 /// With TLS, SIGHUP reloads the certificate.
 pub fn stop_signal(options: &ServeOptions) -> std::io::Result<CancellationToken> {
-    if options.tls.tls_cert.is_some() { signals::on_termination_but_hangup() } else { signals::on_termination() }
+    if options.tls.tls_cert.is_some() {
+        signals::on_termination_but_hangup()
+    } else {
+        signals::on_termination()
+    }
 }
 
 pub async fn listen(options: &ServeOptions) -> anyhow::Result<Door> {
     let tls = Tls::load(&options.tls).await.context("check TUNERY_TLS_CERT and TUNERY_TLS_KEY")?;
-    let listener = TcpListener::bind(options.listen).await
-        .with_context(|| format!("cannot listen on {}; choose another address with --listen", options.listen))?;
+    let listener = TcpListener::bind(options.listen).await.with_context(|| {
+        format!("cannot listen on {}; choose another address with --listen", options.listen)
+    })?;
     Ok(Door { listener, tls })
 }
 
@@ -55,7 +65,12 @@ pub async fn start(database: Database, options: &ServeOptions) -> anyhow::Result
 }
 
 /// Answers until the service's `shutdown`.
-pub async fn serve(service: Service, door: Door, back_door: Option<Door>, peer_url: Option<String>) -> anyhow::Result<()> {
+pub async fn serve(
+    service: Service,
+    door: Door,
+    back_door: Option<Door>,
+    peer_url: Option<String>,
+) -> anyhow::Result<()> {
     let shutdown = service.shutdown.clone();
     let own_url = match (peer_url, door.listener.local_addr()?) {
         (Some(url), _) => url,
@@ -67,9 +82,15 @@ pub async fn serve(service: Service, door: Door, back_door: Option<Door>, peer_u
     let router = tunery_api::router(service.clone(), tunery_web::router(), own_url);
     let background = tokio::spawn(service.clone().run_background());
     let bounds = &service.settings.bounds;
-    let host = Host { router, connections: bounds.connections, timeout: bounds.client_timeout, shutdown: shutdown.clone() };
+    let host = Host {
+        router,
+        connections: bounds.connections,
+        timeout: bounds.client_timeout,
+        shutdown: shutdown.clone(),
+    };
     let answering = async {
-        let doors: JoinSet<()> = std::iter::once(door).chain(back_door).map(|door| host.clone().answer(door)).collect();
+        let doors: JoinSet<()> =
+            std::iter::once(door).chain(back_door).map(|door| host.clone().answer(door)).collect();
         doors.join_all().await;
         Ok(background.await?)
     };

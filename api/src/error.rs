@@ -72,11 +72,17 @@ impl IntoResponse for ApiError {
             RefusalKind::Conflict => (StatusCode::CONFLICT, Some((SHOULD_RETRY, "false"))),
             RefusalKind::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, None),
             RefusalKind::Exhausted => (StatusCode::TOO_MANY_REQUESTS, Some((SHOULD_RETRY, "false"))),
+            RefusalKind::Throttled(_) => (StatusCode::TOO_MANY_REQUESTS, None),
             RefusalKind::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, Some((header::RETRY_AFTER, "2"))),
             RefusalKind::Upstream => (StatusCode::BAD_GATEWAY, Some((SHOULD_RETRY, "false"))),
         };
         let mut response = respond(status, code, message, param);
         response.headers_mut().extend(hint.map(|(name, value)| (name, HeaderValue::from_static(value))));
+        if let RefusalKind::Throttled(wait) = kind {
+            let milliseconds = wait.as_millis() as u64 + 1;
+            response.headers_mut().insert(header::RETRY_AFTER, milliseconds.div_ceil(1000).into());
+            response.headers_mut().insert("retry-after-ms", milliseconds.into());
+        }
         response
     }
 }
@@ -99,7 +105,8 @@ pub fn panicked(_: Box<dyn Any + Send>) -> Response {
 }
 
 pub fn timed_out(after: std::time::Duration) -> Response {
-    let message = format!("Next to nothing of the request's body came for {} seconds. Send it again.", after.as_secs());
+    let message =
+        format!("Next to nothing of the request's body came for {} seconds. Send it again.", after.as_secs());
     respond(StatusCode::REQUEST_TIMEOUT, "request_timeout", message, None)
 }
 

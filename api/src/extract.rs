@@ -14,6 +14,7 @@ use tunery_service::{
     Error, RefusalKind, Service,
     access::{Caller, Role},
     clusters::Worker,
+    limits::rates::Lane,
 };
 
 use crate::error::{ApiError, Result};
@@ -47,6 +48,7 @@ macro_rules! caller_with {
             async fn from_request_parts(parts: &mut Parts, service: &Service) -> Result<Self> {
                 let caller = service.database.authenticate(&bearer(&parts.headers)?).await?;
                 tracing::Span::current().record("key", &caller.key_id);
+                service.admit_request(&caller, Lane::Api).await?;
                 $check(&caller)?;
                 Ok(Self(caller))
             }
@@ -67,6 +69,7 @@ impl FromRequestParts<Service> for ModelCaller {
     async fn from_request_parts(parts: &mut Parts, service: &Service) -> Result<Self> {
         let caller = service.recognise(&bearer(&parts.headers)?).await?;
         tracing::Span::current().record("key", &caller.key_id);
+        service.admit_request(&caller, Lane::Models).await?;
         caller.require(Role::Member)?;
         Ok(Self(caller))
     }
@@ -123,6 +126,7 @@ pub fn broken_body(error: impl std::fmt::Display) -> Error {
 
 /// An error names the field at fault, by its path.
 pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
+    crate::nesting::check(body)?;
     let not_json = |error| Error::invalid("invalid_json", format!("The body is not valid JSON: {error}."));
     let mut reader = serde_json::Deserializer::from_slice(body);
     let value = serde_path_to_error::deserialize(&mut reader).map_err(|error| {

@@ -4,13 +4,18 @@ mod client;
 mod error;
 mod extract;
 mod gateway;
+mod nesting;
 mod openapi;
 mod request_log;
 mod routes;
 mod slow_body;
 mod transfer;
 
-use axum::{Extension, Router, extract::Request, middleware::{self, Next}};
+use axum::{
+    Extension, Router,
+    extract::Request,
+    middleware::{self, Next},
+};
 use tower_http::catch_panic::CatchPanicLayer;
 use tunery_service::Service;
 use utoipa_swagger_ui::{Config, SwaggerUi};
@@ -34,13 +39,17 @@ pub fn router(service: Service, pages: Router, own_url: String) -> Router {
         .method_not_allowed_fallback(error::wrong_method)
         .layer(CatchPanicLayer::custom(error::panicked))
         .layer(middleware::from_fn_with_state(service.settings.bounds.client_timeout, slow_body::time_out))
-.layer(middleware::from_fn(transfer::close_after_refusal))
+        .layer(middleware::from_fn(transfer::close_after_refusal))
         .layer(middleware::from_fn_with_state(service, request_log::trace))
 }
 
 /// What a port with TLS answers in plain HTTP: only the requests that other API processes forward.
 pub fn for_peers_only(site: Router) -> Router {
     Router::new().fallback_service(site).layer(middleware::from_fn(async |request: Request, next: Next| {
-        if request.uri().path().starts_with(gateway::FORWARDING) { next.run(request).await } else { error::needs_tls() }
+        if request.uri().path().starts_with(gateway::FORWARDING) {
+            next.run(request).await
+        } else {
+            error::needs_tls()
+        }
     }))
 }

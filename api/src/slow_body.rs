@@ -1,8 +1,21 @@
 //! Gives up on a request whose body has all but stopped. One that keeps coming may take any time.
 
-use std::{pin::Pin, sync::{Arc, atomic::{AtomicBool, Ordering::Relaxed}}, task::{Context, Poll, ready}, time::Duration};
+use std::{
+    pin::Pin,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::{Context, Poll, ready},
+    time::Duration,
+};
 
-use axum::{body::{Body, HttpBody}, extract::{Request, State}, middleware::Next, response::Response};
+use axum::{
+    body::{Body, HttpBody},
+    extract::{Request, State},
+    middleware::Next,
+    response::Response,
+};
 use bytes::Bytes;
 use hyper::body::{Frame, SizeHint};
 use tokio::time::{Instant, Sleep};
@@ -17,7 +30,8 @@ pub async fn time_out(State(timeout): State<Duration>, request: Request, next: N
         return next.run(request).await;
     }
     let gave_up = Arc::new(AtomicBool::new(false));
-    let watched = |body| Watched { body, timeout, left: timeout, bytes: 0, wait: None, gave_up: gave_up.clone() };
+    let watched =
+        |body| Watched { body, timeout, left: timeout, bytes: 0, wait: None, gave_up: gave_up.clone() };
     let response = next.run(request.map(|body| Body::new(watched(body)))).await;
     if gave_up.load(Relaxed) { error::timed_out(timeout) } else { response }
 }
@@ -36,10 +50,15 @@ impl HttpBody for Watched {
     type Data = Bytes;
     type Error = axum::Error;
 
-    fn poll_frame(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
+    fn poll_frame(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
         let this = self.get_mut();
         let Poll::Ready(frame) = Pin::new(&mut this.body).poll_frame(cx) else {
-            ready!(this.wait.get_or_insert_with(|| Box::pin(tokio::time::sleep(this.left))).as_mut().poll(cx));
+            ready!(
+                this.wait.get_or_insert_with(|| Box::pin(tokio::time::sleep(this.left))).as_mut().poll(cx)
+            );
             this.gave_up.store(true, Relaxed);
             return Poll::Ready(Some(Err(axum::Error::new("it came too slowly"))));
         };

@@ -30,6 +30,8 @@ pub enum RefusalKind {
     TooLarge,
     /// A quota is used up.
     Exhausted,
+    /// Too much at once. Worth trying again after this long.
+    Throttled(std::time::Duration),
     /// Worth trying again shortly.
     Unavailable,
     /// Something that we depend on failed, and trying again will not help.

@@ -10,6 +10,7 @@ impl Service {
         let interval = (shortest / 2).clamp(Duration::from_millis(500), Duration::from_secs(60));
         loop {
             tokio::time::sleep(interval).await;
+            self.meters.rates.sweep();
             if let Err(error) = self.tidy().await {
                 tracing::warn!(%error, "tidying failed and will be retried");
             }

@@ -68,6 +68,7 @@ pub struct Parts {
     pub shutdown: CancellationToken,
     storage: storage::Storage,
     changes: changes::Changes,
+    meters: limits::Meters,
     serving: serving::Serving,
     /// For addresses that the operator chose. Addresses from users go through `outbound`.
     http: reqwest::Client,
@@ -95,6 +96,7 @@ impl Service {
             shutdown: CancellationToken::new(),
             storage,
             changes: changes::Changes::default(),
+            meters: limits::Meters::default(),
             serving: serving::Serving::default(),
             http,
         })))

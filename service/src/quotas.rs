@@ -1,6 +1,7 @@
 //! What a project may use. A job that could never fit is refused here; the queue holds back the rest.
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use sqlx::{FromRow, PgExecutor};
 use tunery_protocol::site::{Priority, Resources};
 use utoipa::ToSchema;
@@ -8,7 +9,9 @@ use utoipa::ToSchema;
 use crate::{
     Database, Error, Result,
     access::Project,
+    audit::{self, Actor, Target},
     changes::{self, Topic},
+    limits::rates::{RateLimits, checked_rate},
     wire::nullable,
 };
 
@@ -19,6 +22,11 @@ pub struct Quota {
     pub max_gpus: Option<i32>,
     /// For each calendar month, in UTC.
     pub gpu_hours_per_month: Option<f64>,
+    /// Beyond this, uploads, imports and new jobs are refused.
+    pub max_stored_bytes: Option<i64>,
+    #[serde(flatten)]
+    #[sqlx(flatten)]
+    pub rates: RateLimits,
 }
 
 /// What is left out stays as it is, and `null` lifts a limit.
@@ -30,6 +38,13 @@ pub struct QuotaChanges {
     pub max_gpus: Option<Option<u32>>,
     #[serde(deserialize_with = "nullable")]
     pub gpu_hours_per_month: Option<Option<f64>>,
+    #[serde(deserialize_with = "nullable")]
+    pub max_stored_bytes: Option<Option<u64>>,
+    /// For each of its keys. `null` goes back to the service's setting.
+    #[serde(deserialize_with = "nullable")]
+    pub requests_per_minute: Option<Option<u32>>,
+    #[serde(deserialize_with = "nullable")]
+    pub model_requests_per_minute: Option<Option<u32>>,
 }
 
 impl Quota {
@@ -69,15 +84,26 @@ fn over_quota(param: &str, allowed: &str) -> Error {
 }
 
 impl Database {
-    pub async fn change_quota(&self, project: &str, changes: &QuotaChanges) -> Result<Project> {
+    pub async fn change_quota(
+        &self,
+        actor: Actor<'_>,
+        project: &str,
+        changes: &QuotaChanges,
+    ) -> Result<Project> {
         let id = self.find_project(project).await?.id;
         if changes.gpu_hours_per_month.flatten().is_some_and(|hours| !(0.0..=1e12).contains(&hours)) {
             return Err(Error::invalid_value("gpu_hours_per_month", "use a number, 0 or more"));
         }
-        sqlx::query(
+        let mut tx = self.0.begin().await?;
+        let before = Quota::load(&mut *tx, &id).await?;
+        let after: Quota = sqlx::query_as(
             "UPDATE projects SET max_priority = coalesce($2, max_priority),
                  max_gpus = CASE WHEN $3 THEN $4 ELSE max_gpus END,
-                 gpu_hours_per_month = CASE WHEN $5 THEN $6 ELSE gpu_hours_per_month END WHERE id = $1",
+                 gpu_hours_per_month = CASE WHEN $5 THEN $6 ELSE gpu_hours_per_month END,
+                 max_stored_bytes = CASE WHEN $7 THEN $8 ELSE max_stored_bytes END,
+                 requests_per_minute = CASE WHEN $9 THEN $10 ELSE requests_per_minute END,
+                 model_requests_per_minute = CASE WHEN $11 THEN $12 ELSE model_requests_per_minute END
+             WHERE id = $1 RETURNING *",
         )
         .bind(&id)
         .bind(changes.max_priority)
@@ -85,9 +111,20 @@ impl Database {
         .bind(changes.max_gpus.flatten().map(|gpus| i32::try_from(gpus).unwrap_or(i32::MAX)))
         .bind(changes.gpu_hours_per_month.is_some())
         .bind(changes.gpu_hours_per_month.flatten())
-        .execute(&self.0)
+        .bind(changes.max_stored_bytes.is_some())
+        .bind(changes.max_stored_bytes.flatten().map(|bytes| i64::try_from(bytes).unwrap_or(i64::MAX)))
+        .bind(changes.requests_per_minute.is_some())
+        .bind(checked_rate("requests_per_minute", changes.requests_per_minute)?)
+        .bind(changes.model_requests_per_minute.is_some())
+        .bind(checked_rate("model_requests_per_minute", changes.model_requests_per_minute)?)
+        .fetch_one(&mut *tx)
         .await?;
-        changes::announce(&self.0, Topic::Attempts).await?;
+        let details = json!({"before": before, "after": after});
+        audit::record(&mut *tx, actor, "project.limits_changed", Target::in_project(&id, &id), details)
+            .await?;
+        changes::announce(&mut *tx, Topic::Attempts).await?;
+        changes::announce(&mut *tx, Topic::Routes).await?;
+        tx.commit().await?;
         self.find_project(&id).await
     }
 }

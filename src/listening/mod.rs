@@ -6,10 +6,22 @@ mod tls;
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use axum::Router;
-use hyper::{Request, body::Incoming, server::conn::http1, service::{Service, service_fn}};
-use hyper_util::{rt::{TokioIo, TokioTimer}, service::TowerToHyperService};
+use hyper::{
+    Request,
+    body::Incoming,
+    server::conn::http1,
+    service::{Service, service_fn},
+};
+use hyper_util::{
+    rt::{TokioIo, TokioTimer},
+    service::TowerToHyperService,
+};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
-use tokio::{io::{AsyncRead, AsyncWrite}, net::{TcpListener, TcpStream}, sync::{OwnedSemaphorePermit, Semaphore}};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpListener, TcpStream},
+    sync::{OwnedSemaphorePermit, Semaphore},
+};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tunery_api::Peer;
 
@@ -48,7 +60,11 @@ pub fn make_room(connections: u32) -> u32 {
     let files = setrlimit(Resource::RLIMIT_NOFILE, raised, hard).map_or(soft, |()| raised);
     let fitting = (files.min(wanted).saturating_sub(SPARE_FILES) / 2).max(2) as u32;
     if fitting < connections {
-        tracing::info!(files, connections = fitting, "the limit on open files allows fewer than TUNERY_MAX_CONNECTIONS");
+        tracing::info!(
+            files,
+            connections = fitting,
+            "the limit on open files allows fewer than TUNERY_MAX_CONNECTIONS"
+        );
     }
     fitting
 }
@@ -77,7 +93,13 @@ impl Host {
         open.wait().await;
     }
 
-    async fn greet(mut self, stream: TcpStream, address: IpAddr, place: OwnedSemaphorePermit, tls: Option<Tls>) {
+    async fn greet(
+        mut self,
+        stream: TcpStream,
+        address: IpAddr,
+        place: OwnedSemaphorePermit,
+        tls: Option<Tls>,
+    ) {
         // Streamed tokens are tiny writes, which Nagle's algorithm would hold back.
         _ = stream.set_nodelay(true);
         let (socket, plain) = (Socket::new(stream, self.timeout, place), Peer { address, tls: false });
@@ -97,7 +119,8 @@ impl Host {
     }
 
     async fn in_time<T>(&self, step: impl Future<Output = std::io::Result<T>>) -> Option<T> {
-        let result = self.shutdown.run_until_cancelled(tokio::time::timeout(self.timeout, step)).await?.ok()?;
+        let result =
+            self.shutdown.run_until_cancelled(tokio::time::timeout(self.timeout, step)).await?.ok()?;
         result.inspect_err(|error| tracing::debug!(%error, "a TLS handshake failed")).ok()
     }
 
@@ -110,7 +133,8 @@ impl Host {
         let mut http = http1::Builder::new();
         // This also ends a connection that lies idle between requests.
         http.timer(TokioTimer::new()).header_read_timeout(self.timeout);
-        let mut connection = std::pin::pin!(http.serve_connection(TokioIo::new(socket), service).with_upgrades());
+        let mut connection =
+            std::pin::pin!(http.serve_connection(TokioIo::new(socket), service).with_upgrades());
         // A token of its own, or every poll of every connection would take the same lock.
         let ended = match self.shutdown.child_token().run_until_cancelled(connection.as_mut()).await {
             Some(ended) => ended,

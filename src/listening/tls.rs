@@ -1,11 +1,25 @@
 //! The certificate, read again when its files change.
 
-use std::{path::{Path, PathBuf}, sync::Arc, time::Duration};
+use std::{
+    path::{Path, PathBuf},
+    sync::Arc,
+    time::Duration,
+};
 
 use anyhow::{Context, anyhow};
 use clap::Args;
-use tokio::{signal::unix::{Signal, SignalKind, signal}, sync::watch};
-use tokio_rustls::{TlsAcceptor, rustls::{ServerConfig, pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject}}};
+use tokio::{
+    signal::unix::{Signal, SignalKind, signal},
+    sync::watch,
+};
+use tokio_rustls::{
+    TlsAcceptor,
+    rustls::{
+        ServerConfig,
+        crypto::aws_lc_rs,
+        pki_types::{CertificateDer, PrivateKeyDer, pem::PemObject},
+    },
+};
 
 const LOOK_AGAIN: Duration = Duration::from_secs(2);
 
@@ -25,7 +39,9 @@ pub struct Tls(watch::Receiver<TlsAcceptor>);
 
 impl Tls {
     pub async fn load(options: &TlsOptions) -> anyhow::Result<Option<Self>> {
-        let (Some(chain), Some(key)) = (options.tls_cert.clone(), options.tls_key.clone()) else { return Ok(None) };
+        let (Some(chain), Some(key)) = (options.tls_cert.clone(), options.tls_key.clone()) else {
+            return Ok(None);
+        };
         let files = Files { chain, key };
         let pem = files.read().await?;
         let (sender, receiver) = watch::channel(files.acceptor(&pem)?);
@@ -61,11 +77,17 @@ impl Files {
     fn acceptor(&self, pem: &Pem) -> anyhow::Result<TlsAcceptor> {
         // The parser's own errors are left out, since they quote the file.
         let chain = CertificateDer::pem_slice_iter(&pem.chain).collect::<Result<Vec<_>, _>>().ok();
-        let chain = chain.filter(|chain| !chain.is_empty()).with_context(|| format!("{} holds no PEM certificate", self.chain.display()))?;
+        let chain = chain
+            .filter(|chain| !chain.is_empty())
+            .with_context(|| format!("{} holds no PEM certificate", self.chain.display()))?;
         let key = PrivateKeyDer::from_pem_slice(&pem.key)
             .map_err(|_| anyhow!("{} holds no PEM private key without a passphrase", self.key.display()))?;
-        let config = ServerConfig::builder().with_no_client_auth().with_single_cert(chain, key);
-        let mut config = config.with_context(|| format!("{} is not the key of {}", self.key.display(), self.chain.display()))?;
+        let config = ServerConfig::builder_with_provider(aws_lc_rs::default_provider().into())
+            .with_safe_default_protocol_versions()?
+            .with_no_client_auth()
+            .with_single_cert(chain, key);
+        let mut config = config
+            .with_context(|| format!("{} is not the key of {}", self.key.display(), self.chain.display()))?;
         config.alpn_protocols = vec![b"http/1.1".to_vec()];
         Ok(Arc::new(config).into())
     }

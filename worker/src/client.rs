@@ -217,7 +217,9 @@ async fn send(request: RequestBuilder) -> Result<Response, CallError> {
         Some(codes::SOURCE_FAILED) => CallError::SourceFailed(message),
         Some(codes::LEASE_HELD) => CallError::LeaseHeld(message),
         Some(_) if status == StatusCode::UNAUTHORIZED => CallError::BadToken(message),
-        Some(_) if status.is_client_error() && status != StatusCode::REQUEST_TIMEOUT => CallError::Refused(message),
+        Some(_) if status.is_client_error() && status != StatusCode::REQUEST_TIMEOUT => {
+            CallError::Refused(message)
+        }
         // Without our error body, this is a proxy speaking for a service that is away.
         _ => CallError::Unavailable(anyhow::anyhow!(message)),
     })

@@ -61,8 +61,7 @@ async fn change_quota(
     Path(id): Path<String>,
     Json(changes): Json<QuotaChanges>,
 ) -> Result<Json<Project>> {
-    tracing::info!(project = id, ?changes, by = admin.key_id, "changing a project's limits");
-    Ok(Json(service.database.change_quota(&id, &changes).await?))
+    Ok(Json(service.database.change_quota((&*admin).into(), &id, &changes).await?))
 }
 
 /// Create an API key. Its `value` is never shown again.

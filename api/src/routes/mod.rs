@@ -9,6 +9,7 @@ mod health;
 mod inference;
 mod job_records;
 mod jobs;
+mod limits;
 mod models;
 mod secrets;
 mod uploads;
@@ -26,6 +27,7 @@ pub fn all() -> Routes {
         .merge(health::routes())
         .merge(inference::routes())
         .merge(jobs::routes())
+        .merge(limits::routes())
         .merge(models::routes())
         .merge(secrets::routes())
         .merge(uploads::routes())

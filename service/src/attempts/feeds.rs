@@ -99,6 +99,7 @@ impl Service {
         }
         if let Some(job) = job {
             job.record(&mut tx, attempt.number, digest.entries).await?;
+            self.bound_volume(&mut tx, &job).await?;
         }
         sqlx::query(
             "UPDATE attempts SET offsets = $2, address = coalesce($3, address),

@@ -62,6 +62,7 @@ struct Follower {
     changes: Subscription,
     told: Option<(JobStatus, String)>,
     done: bool,
+    _slot: crate::limits::Slot,
 }
 
 impl Service {
@@ -82,6 +83,7 @@ impl Service {
             changes: self.changes.subscribe(Topic::Job(job_id)),
             told: None,
             done: false,
+            _slot: self.open_stream(caller)?,
         };
         let batches = futures::stream::try_unfold(follower, Follower::next);
         let items = batches.map_ok(|items| futures::stream::iter(items).map(Ok)).try_flatten();

@@ -1,8 +1,14 @@
 //! Bounds that keep one client or one job from taking what all share. `docs/limits.md` describes them.
 
+pub mod rates;
+mod streams;
+mod volume;
+
 use std::time::Duration;
 
 use ipnet::IpNet;
+
+pub(crate) use self::streams::Slot;
 
 #[derive(Clone, Debug)]
 pub struct Bounds {
@@ -18,4 +24,11 @@ pub struct Bounds {
     pub job_event_bytes: i64,
     pub job_metric_bytes: i64,
     pub job_telemetry_bytes: i64,
+}
+
+/// What each key is doing in this process.
+#[derive(Default)]
+pub(crate) struct Meters {
+    pub rates: rates::Rates,
+    pub streams: streams::Streams,
 }

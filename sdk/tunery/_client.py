@@ -1,0 +1,71 @@
+"""The client."""
+
+from __future__ import annotations
+
+from typing import Any, Mapping
+
+from tunery import config
+from tunery._api.clusters import Clusters
+from tunery._api.environments import Environments
+from tunery._api.files import Files, Uploads
+from tunery._api.inference import Inference
+from tunery._api.jobs import FineTuning, Jobs
+from tunery._api.models import Deployments, ModelAliases, Models
+from tunery._api.projects import ApiKeys, Projects, Secrets
+from tunery._api.usage import Usage
+from tunery._api.workspaces import Workspaces
+from tunery._http import Http, Route
+
+
+class Client(Inference):
+    """One project on one service. Threads may share it.
+
+    `url` and `api_key` default to TUNERY_URL and TUNERY_API_KEY, and then to what `tunery login` stored.
+    `timeout` is the seconds of silence after which a request has failed. `progress` turns progress bars
+    on or off; by default they show on a terminal.
+    """
+
+    def __init__(
+        self,
+        url: str | None = None,
+        api_key: str | None = None,
+        *,
+        timeout: float = 60.0,
+        max_retries: int = 6,
+        progress: bool | None = None,
+    ) -> None:
+        http = Http(config.resolve(url, api_key), timeout, max_retries, progress)
+        super().__init__(http)
+        self.url = http.login.url
+        self.api_keys = ApiKeys(http)
+        self.clusters = Clusters(http)
+        self.deployments = Deployments(http)
+        self.environments = Environments(http)
+        self.files = Files(http)
+        self.fine_tuning = FineTuning(http)
+        self.jobs = Jobs(http)
+        self.model_aliases = ModelAliases(http)
+        self.models = Models(http)
+        self.projects = Projects(http)
+        self.secrets = Secrets(http)
+        self.uploads = Uploads(http)
+        self.usage = Usage(http)
+        self.workspaces = Workspaces(http)
+
+    def request(
+        self, method: str, path: str, *, json: Any = None, query: Mapping[str, Any] | None = None
+    ) -> Any:
+        """Any route's JSON, with the usual retries and errors. `path` is like `/v1/jobs`."""
+        return self._http.call(Route(f"{method.upper()} /{path.lstrip('/')}"), json, query=query)
+
+    def close(self) -> None:
+        self._http.close()
+
+    def __enter__(self) -> Client:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        return f"Client(url={self.url!r})"

@@ -1,0 +1,1 @@
+"""Workspaces: a folder here, and its snapshots on the service."""

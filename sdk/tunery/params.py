@@ -1,0 +1,293 @@
+"""The API's requests. Written by generate.py; do not edit."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypedDict
+
+if TYPE_CHECKING:
+    from typing_extensions import Required
+
+
+class AliasMove(TypedDict, total=False):
+    model: Required[str]
+
+
+class ChatRequest(TypedDict, total=False):
+    messages: Required[list[dict[str, Any]]]
+    model: Required[str]
+
+
+class CheckpointChanges(TypedDict, total=False):
+    #: A pinned checkpoint goes to object storage, and stays for as long as its job.
+    pinned: Required[bool]
+
+
+class ClassificationRequest(TypedDict, total=False):
+    #: A text or an image as a data URL, or a list of them.
+    input: Required[Any]
+    model: Required[str]
+
+
+class ClusterChanges(TypedDict, total=False):
+    #: Projects, by id or name.
+    grant: list[str]
+    is_default: bool | None
+    #: A reason stops new submissions, and `null` allows them again. No job fails.
+    maintenance: str | None
+    #: Nodes that failed a health check and may be used again at once.
+    readmit_nodes: list[str]
+    #: Their jobs that are already on the cluster run to their end.
+    revoke: list[str]
+
+
+class CompletionRequest(TypedDict, total=False):
+    model: Required[str]
+    #: A text, token ids, or a list of either.
+    prompt: Required[Any]
+
+
+class Compute(TypedDict, total=False):
+    cluster: str | None
+    cpus_per_node: int | None
+    gpu_type: str | None
+    #: 0 trains on CPU.
+    gpus_per_node: int | None
+    memory_gb: int | None
+    nodes: int | None
+    partition: str | None
+    priority: str | None
+    #: For each attempt.
+    time_limit_minutes: int | None
+
+
+class DeploymentSettings(TypedDict, total=False):
+    compute: Compute | None
+    idle_seconds: int | None
+    max_replicas: int | None
+    #: So many are kept running, idle or not.
+    min_replicas: int | None
+    #: To create one: any model that it is to serve.
+    model: str | None
+    #: To create one for a base model that classifies.
+    serves: str | None
+    #: Another replica starts when there are more requests under way than this for each.
+    target_requests: int | None
+
+
+class ExpiresAfter(TypedDict, total=False):
+    anchor: Required[str]
+    seconds: Required[int]
+
+
+class HyperparameterChoices(TypedDict, total=False):
+    activation_checkpointing: bool | None
+    augment: bool | None
+    batch_size: int | None
+    #: For `dpo`.
+    beta: float | None
+    checkpoint_every_seconds: int | None
+    checkpoint_every_steps: int | None
+    #: Stop after this many evaluations without a lower validation loss, and keep the best weights.
+    early_stopping_patience: int | None
+    eval_every_steps: int | None
+    learning_rate: float | None
+    learning_rate_multiplier: float | None
+    #: `false` trains all weights.
+    lora: bool | LoraChoices | None
+    max_length: int | None
+    max_steps: int | None
+    #: Examples in one pass.
+    micro_batch_size: int | None
+    n_epochs: int | None
+    precision: str | None
+    #: QLoRA: keep the base of a language model in four bits.
+    quantization: str | None
+    #: For pictures, in pixels.
+    resolution: int | None
+    #: This and the rest override what the memory estimate chose, which `preflight.plan` shows.
+    strategy: str | None
+    warmup_ratio: float | None
+    weight_decay: float | None
+
+
+class ImageRequest(TypedDict, total=False):
+    model: Required[str]
+    prompt: Required[str]
+
+
+class JobChanges(TypedDict, total=False):
+    name: str | None
+    #: Counts at once in Tunery's queue, and in Slurm from the next attempt.
+    priority: str | None
+
+
+class LoraChoices(TypedDict, total=False):
+    alpha: float | None
+    dropout: float | None
+    rank: int | None
+
+
+class Mapping(TypedDict, total=False):
+    #: For each field of the layout, the column or nested path that holds it: `answers.text[0]`.
+    columns: dict[str, str]
+    #: The one character between a table's cells.
+    delimiter: str | None
+    #: A text encoding's name, such as `utf-8`, `windows-1251` or `shift_jis`.
+    encoding: str | None
+    #: Where an image's file name holds its label: `{label}_*` for `Bengal_12.jpg`.
+    file_pattern: str | None
+    #: The part of an archive to read: a folder, a file, or a split such as `train`. `*` is all of it.
+    folder: str | None
+    #: The syntax of a text file.
+    format: str | None
+    #: Whether a table has a header row. Without one, its columns are `column_1`, `column_2`, …
+    header: bool | None
+    #: Needed only where `columns` does not imply it.
+    layout: str | None
+    #: The key of the list of records, in a JSON file that is one object.
+    records: str | None
+    #: The sheet of a workbook.
+    sheet: str | None
+
+
+class Method(TypedDict, total=False):
+    dpo: MethodSettings | None
+    image_classification: MethodSettings | None
+    pretraining: MethodSettings | None
+    supervised: MethodSettings | None
+    text_classification: MethodSettings | None
+    text_to_image: MethodSettings | None
+    type: Required[str]
+
+
+class MethodSettings(TypedDict, total=False):
+    hyperparameters: HyperparameterChoices | None
+
+
+class NewAdapter(TypedDict, total=False):
+    #: By default, the one that `adapter_config.json` names.
+    base_model: str | None
+    cluster: str | None
+    #: The ids of files uploaded as `user_data`: `adapter_config.json` and `adapter_model.safetensors`, and
+    #: the tokenizer's files if they differ from the base's.
+    files: Required[list[str]]
+    #: For an adapter that was trained on a quantized base.
+    quantization: str | None
+    suffix: str | None
+
+
+class NewAlias(TypedDict, total=False):
+    model: Required[str]
+    #: Two words and a colon, such as `support:prod`.
+    name: Required[str]
+
+
+class NewApiKey(TypedDict, total=False):
+    name: Required[str]
+    #: The caller's project if absent. Only instance admins may name another.
+    project_id: str | None
+    role: str
+
+
+class NewCluster(TypedDict, total=False):
+    is_default: bool
+    name: Required[str]
+    #: The projects that may use it, by id or name. `default` unless given.
+    projects: list[str] | None
+
+
+class NewFineTune(TypedDict, total=False):
+    compute: Compute | None
+    #: End after preparation, with the job's `preflight` filled in.
+    dry_run: bool | None
+    experiment: str | None
+    #: The id of another job's checkpoint. The new job goes on from that step, with that job's optimizer
+    #: state, data order and settings.
+    from_checkpoint: str | None
+    #: Without a validation file, set part of the training file aside. On unless `false`.
+    hold_out: bool | None
+    #: The older place for `method.<type>.hyperparameters`.
+    hyperparameters: HyperparameterChoices | None
+    #: Accepted only when empty.
+    integrations: list[dict[str, Any]] | None
+    #: Also leave the base and the adapter as one model, under `merged/`.
+    merge_weights: bool | None
+    metadata: dict[str, str] | None
+    method: Method | None
+    #: A Hugging Face model id with an optional `@revision`, a bucket prefix, a folder on the cluster, or a
+    #: tuned model, checkpoint or alias whose weights to start from.
+    model: Required[str]
+    #: For people to know it by.
+    name: str | None
+    #: Answered by the model before and after tuning, as the job's `samples`.
+    sample_prompts: list[str] | None
+    seed: int | None
+    #: Train on the valid records of a file that also has invalid ones.
+    skip_invalid_records: bool | None
+    #: Becomes part of the tuned model's name.
+    suffix: str | None
+    training_file: Required[str]
+    validation_file: str | None
+
+
+class NewImport(TypedDict, total=False):
+    filename: str | None
+    huggingface: NewImportHuggingface | None
+    #: `fine-tune` unless given.
+    purpose: str | None
+    #: The name of a project secret, sent as the bearer token.
+    secret: str | None
+    #: An `https://` address, or an `s3://`, `gs://` or `az://` object or prefix that the operator has listed.
+    url: str | None
+
+
+class NewImportHuggingface(TypedDict, total=False):
+    #: Such as `openai/gsm8k`.
+    dataset: Required[str]
+    #: The start of the paths to take, such as `main/test`. Needed when there are several training sets.
+    path: str | None
+    #: `main` unless given.
+    revision: str | None
+
+
+class NewProject(TypedDict, total=False):
+    name: Required[str]
+
+
+class NewSecret(TypedDict, total=False):
+    name: Required[str]
+    value: Required[str]
+
+
+class NewUpload(TypedDict, total=False):
+    bytes: Required[int]
+    #: Answer with a presigned URL for each part, to PUT straight to S3.
+    direct: bool
+    expires_after: ExpiresAfter | None
+    filename: Required[str]
+    #: Not used: a file is judged by its content.
+    mime_type: str | None
+    #: The size of a direct upload's parts: 64 MiB unless given, and at least 5 MiB.
+    part_bytes: int | None
+    purpose: Required[str]
+
+
+class QuotaChanges(TypedDict, total=False):
+    gpu_hours_per_month: float | None
+    max_gpus: int | None
+    max_priority: str | None
+
+
+class Resumption(TypedDict, total=False):
+    #: What is given replaces the job's own. On another cluster, only `nodes` and `gpus_per_node` carry over.
+    compute: Compute | None
+
+
+Rollback = TypedDict("Rollback", {"from": "str | None"}, total=False)
+
+
+class UploadCompletion(TypedDict, total=False):
+    #: Of the whole file, in hexadecimal.
+    md5: str | None
+    #: In order. For a direct upload, the `ETag` that S3 gave for each part.
+    part_ids: Required[list[str]]

@@ -1,0 +1,625 @@
+"""The API's answers. Written by generate.py; do not edit."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tunery._resource import Resource
+
+
+class ApiKey(Resource):
+    created_at: int
+    #: The key's last characters.
+    hint: str
+    id: str
+    instance_admin: bool
+    name: str
+    object: str
+    project_id: str
+    role: str
+    #: The key itself, given once, when it is created.
+    value: str | None
+
+
+class Artifact(Resource):
+    bytes: int
+    path: str
+    sha256: str
+
+
+class Attempt(Resource):
+    cause: str | None
+    cluster: str
+    created_at: int
+    ended_at: int | None
+    gpu_hours: float
+    gpus: int
+    id: str
+    kind: str
+    last_step: int | None
+    message: str | None
+    nodes: list[str]
+    number: int
+    object: str
+    outcome: str | None
+    #: When it freed them.
+    released_at: int | None
+    resumed_from_step: int | None
+    script: str | None
+    slurm_job_id: str | None
+    #: When its nodes were allocated and up.
+    started_at: int | None
+    state: str
+    submitted_at: int | None
+
+
+class Capabilities(Resource):
+    capacity: Capacity | None
+    default_gpus_per_node: int | None
+    max_gpus_per_node: int | None
+    #: The largest adapter that its engine for language models takes, if there is a limit.
+    max_lora_rank: int | None
+    max_nodes: int | None
+    #: Whether only the newest, best and pinned checkpoints leave the cluster.
+    rations_uploads: bool | None
+    readable_folders: list[str] | None
+    #: Where jobs may go. If there are none, jobs may name any partition.
+    shapes: list[Shape] | None
+    #: Whether attempts use the same GPUs, with no scheduler to keep them apart.
+    shares_gpus: bool | None
+
+
+class Capacity(Resource):
+    gpus: int | None
+    jobs: int | None
+    #: How long a job trains before a higher priority may suspend it.
+    min_run_seconds: int | None
+
+
+class Checkpoint(Resource):
+    created_at: int
+    #: Each can be downloaded once the checkpoint is stored. Sample pictures are under `samples/`.
+    files: list[Artifact]
+    #: Works as `model`, in a chat completion or in a new job.
+    fine_tuned_model_checkpoint: str | None
+    fine_tuning_job_id: str
+    id: str
+    metrics: dict[str, Any]
+    object: str
+    pinned: bool
+    step_number: int
+    #: Whether it is in object storage, and not only on the cluster.
+    stored: bool
+
+
+class Cluster(Resource):
+    #: As its worker last reported them.
+    capabilities: Capabilities | None
+    #: Nodes that failed a health check, and are avoided for now.
+    excluded_nodes: list[ExcludedNode]
+    free_gpus: int
+    gpus: int
+    id: str
+    is_default: bool
+    #: The worker's last contact.
+    last_seen_at: int | None
+    name: str
+    nodes: list[Node]
+    object: str
+    partitions: list[Partition]
+    #: The projects that it is granted to. Shown to instance admins.
+    projects: list[str] | None
+    queued_jobs: int
+    running_jobs: int
+    status: str
+    #: Why it takes no new work, if it does not.
+    status_detail: str | None
+    #: For its worker. Given once, when it is registered.
+    token: str | None
+
+
+class Deleted(Resource):
+    deleted: bool
+    id: str
+    object: str
+
+
+class DeployedReplica(Resource):
+    #: What it is waiting for, until it is ready.
+    detail: str | None
+    gpus: int
+    #: That of its attempt.
+    id: str
+    nodes: list[str]
+    #: Whether it is taking requests.
+    ready: bool
+    slurm_job_id: str | None
+    state: str
+
+
+class Deployment(Resource):
+    cluster: str
+    #: Of each replica. Null until it is set, and then a replica gets the cluster's usual.
+    compute: Resources | None
+    created_at: int
+    gpu_hours: float
+    id: str
+    idle_seconds: int
+    #: Why the last replica could not be started.
+    last_error: str | None
+    last_used_at: int | None
+    max_replicas: int
+    min_replicas: int
+    model: str
+    model_revision: str
+    object: str
+    quantization: str | None
+    #: Those that have not ended.
+    replicas: list[DeployedReplica]
+    requests_under_way: int
+    serves: str
+    target_requests: int
+
+
+class DirectPart(Resource):
+    bytes: int
+    offset: int
+    url: str
+
+
+class ExcludedNode(Resource):
+    name: str
+    reason: str
+    until: int
+
+
+class File(Resource):
+    bytes: int
+    created_at: int
+    expires_at: int | None
+    filename: str
+    id: str
+    object: str
+    purpose: str
+    #: Null until the bytes of an import or a multi-part upload have arrived.
+    sha256: str | None
+    status: str
+    status_details: str | None
+
+
+class FileReport(Resource):
+    #: The number of different labels.
+    classes: int | None
+    #: The columns or keys found.
+    columns: list[str] | None
+    #: From the outside in: `["gzip", "tar", "csv"]`.
+    containers: list[str] | None
+    #: Different prompts, texts or images among the canonical records.
+    distinct_prompts: int | None
+    #: Valid records that repeat an earlier one.
+    duplicates: int | None
+    #: Of a text file.
+    encoding: str | None
+    #: For each field of the layout, the column that was read; in the form of a mapping's `columns`.
+    fields: dict[str, str] | None
+    file_id: str
+    #: Where images' paths held their labels, in the form of a mapping's `file_pattern`.
+    file_pattern: str | None
+    #: The 1,000 commonest labels, commonest first.
+    labels: list[LabelCount] | None
+    #: Null when the file could not be understood; `question` or `problems` then says why.
+    layout: str | None
+    lengths: Lengths | None
+    object: str
+    #: How many records of `validation_file` are also in this one, if that was asked.
+    overlap: int | None
+    #: All problems, by code.
+    problem_counts: dict[str, int] | None
+    #: The first 20 problems of each code, in the order found.
+    problems: list[Problem] | None
+    #: What the user must settle, with a mapping, before the file can be read.
+    question: str | None
+    records: int | None
+    #: Valid records whose answer is marked as one to avoid. They are left out of the canonical records.
+    undesirable_records: int | None
+    #: Records without an error, undesirable ones included.
+    valid_records: int | None
+
+
+class HyperparameterChoices(Resource):
+    activation_checkpointing: bool | None
+    augment: bool | None
+    batch_size: int | None
+    #: For `dpo`.
+    beta: float | None
+    checkpoint_every_seconds: int | None
+    checkpoint_every_steps: int | None
+    #: Stop after this many evaluations without a lower validation loss, and keep the best weights.
+    early_stopping_patience: int | None
+    eval_every_steps: int | None
+    learning_rate: float | None
+    learning_rate_multiplier: float | None
+    #: `false` trains all weights.
+    lora: bool | LoraChoices | None
+    max_length: int | None
+    max_steps: int | None
+    #: Examples in one pass.
+    micro_batch_size: int | None
+    n_epochs: int | None
+    precision: str | None
+    #: QLoRA: keep the base of a language model in four bits.
+    quantization: str | None
+    #: For pictures, in pixels.
+    resolution: int | None
+    #: This and the rest override what the memory estimate chose, which `preflight.plan` shows.
+    strategy: str | None
+    warmup_ratio: float | None
+    weight_decay: float | None
+
+
+class Interruption(Resource):
+    at: int
+    attempt: int
+    cause: str | None
+    #: Null until the next attempt is submitted.
+    lost_steps: int | None
+    message: str | None
+    outcome: str
+
+
+class Job(Resource):
+    compute: JobCompute
+    created_at: int
+    dry_run: bool
+    error: JobError | None
+    experiment: str | None
+    fine_tuned_model: str | None
+    finished_at: int | None
+    from_checkpoint: str | None
+    #: Allocated time alone, over all attempts.
+    gpu_hours: float
+    hold_out: bool
+    hyperparameters: HyperparameterChoices
+    id: str
+    kind: str
+    merge_weights: bool
+    metadata: dict[str, str] | None
+    #: With every default resolved, once the training file has been read.
+    method: Method
+    model: str
+    #: The commit of the base model that the job is pinned to.
+    model_revision: str
+    name: str | None
+    object: str
+    #: The project's id.
+    organization_id: str
+    #: What preparation found: token counts, the records that were cut or dropped, steps, memory and GPU-
+    #: hours.
+    preflight: dict[str, Any] | None
+    #: While it waits for its turn in Tunery's own queue: 1 is next.
+    queue_position: int | None
+    result_files: list[str]
+    sample_prompts: list[str]
+    #: Filled in when the job succeeds.
+    samples: list[Sample]
+    seed: int
+    skip_invalid_records: bool
+    status: str
+    #: What the job is doing or waiting for.
+    status_detail: str
+    suffix: str | None
+    trained_tokens: int | None
+    training_file: str
+    validation_file: str | None
+
+
+class JobArtifact(Resource):
+    bytes: int
+    #: The path again, as the paging cursor.
+    id: str
+    object: str
+    path: str
+    sha256: str
+
+
+class JobCompute(Resource):
+    cluster: str
+    cpus_per_node: int | None
+    gpu_type: str | None
+    gpus_per_node: int | None
+    memory_gb: int | None
+    nodes: int
+    partition: str | None
+    priority: str
+    time_limit_minutes: int | None
+
+
+class JobError(Resource):
+    code: str
+    message: str
+    param: str | None
+
+
+class JobEvent(Resource):
+    created_at: int
+    #: For `metrics`: `step`, `total_steps`, `train_loss` and the rest.
+    data: dict[str, Any]
+    id: str
+    level: str
+    message: str
+    object: str
+    type: str
+
+
+class LabelCount(Resource):
+    label: str
+    records: int
+
+
+class Ledger(Resource):
+    gpu_hours: float
+    interruptions: list[Interruption]
+    job_id: str
+    object: str
+    seconds: Seconds
+
+
+class Lengths(Resource):
+    max: int
+    median: int
+    min: int
+    p90: int
+    p99: int
+    total: int
+
+
+class LogLines(Resource):
+    attempt: int | None
+    created_at: int
+    id: str
+    #: An index into the attempt's `nodes`, or null for the output of the batch script itself.
+    node: int | None
+    object: str
+    text: str
+
+
+class Lora(Resource):
+    alpha: float
+    dropout: float
+    rank: int
+
+
+class LoraChoices(Resource):
+    alpha: float | None
+    dropout: float | None
+    rank: int | None
+
+
+class Method(Resource):
+    dpo: MethodSettings | None
+    image_classification: MethodSettings | None
+    pretraining: MethodSettings | None
+    supervised: MethodSettings | None
+    text_classification: MethodSettings | None
+    text_to_image: MethodSettings | None
+    type: str
+
+
+class MethodSettings(Resource):
+    hyperparameters: HyperparameterChoices | None
+
+
+class MetricPoint(Resource):
+    attempt: int | None
+    data: dict[str, Any]
+    id: str
+    #: For system metrics: an index into the attempt's `nodes`.
+    node: int | None
+    object: str
+    #: For training metrics.
+    step: int | None
+    #: Unix seconds, with a fraction.
+    time: float
+
+
+class Model(Resource):
+    #: For an alias, the model that it now stands for.
+    alias_of: str | None
+    created: int
+    id: str
+    job_id: str | None
+    #: Null unless it is an adapter.
+    lora: Lora | None
+    method: str | None
+    object: str
+    owned_by: str
+    #: The base model of a tuned one.
+    parent: str | None
+    quantization: str | None
+
+
+class ModelAlias(Resource):
+    #: Its name.
+    id: str
+    model: str
+    object: str
+    #: What it pointed at before, the latest first.
+    previous: list[str]
+    #: When it was pointed at `model`.
+    updated_at: int
+
+
+class ModelUsage(Resource):
+    #: The day and the model, as the paging cursor.
+    id: str
+    images: int
+    input_tokens: int
+    model: str
+    object: str
+    output_tokens: int
+    requests: int
+    #: The start of the day, in UTC.
+    start_time: int
+
+
+class Node(Resource):
+    cpus: int
+    #: Those that a job could be given, after a boot if need be.
+    free_gpus: int
+    gpu_type: str | None
+    gpus: int
+    name: str
+    partitions: list[str]
+    #: Why it is drained or down.
+    reason: str | None
+    #: Slurm's word, such as `idle`, `mixed` or `drained`, or else `starting`, `off` or `not_responding`.
+    state: str
+
+
+class Partition(Resource):
+    free_gpus: int
+    gpus: int
+    is_default: bool
+    max_nodes_per_job: int | None
+    max_time_minutes: int | None
+    min_nodes_per_job: int
+    name: str
+    nodes: int
+    #: `up`, `down`, `drain` or `inactive`.
+    state: str
+
+
+class Problem(Resource):
+    code: str
+    #: The file within an archive.
+    file: str | None
+    #: The line, or a sheet's row, where the record starts. Counted from 1.
+    line: int | None
+    #: The cause and the remedy.
+    message: str
+    #: Counted from 1, over valid and invalid records alike.
+    record: int | None
+    severity: str
+
+
+class Project(Resource):
+    created_at: int
+    #: For each calendar month, in UTC.
+    gpu_hours_per_month: float | None
+    #: Allocated time in this calendar month, in UTC.
+    gpu_hours_this_month: float
+    id: str
+    #: The most GPUs that its jobs may hold at once, over all clusters.
+    max_gpus: int | None
+    max_priority: str
+    name: str
+    object: str
+
+
+class ProjectSecret(Resource):
+    created_at: int
+    id: str
+    name: str
+    object: str
+    updated_at: int
+
+
+class ReplicaLog(Resource):
+    created_at: int
+    #: The replica's.
+    id: str
+    message: str | None
+    object: str
+    #: Null until it has ended.
+    outcome: str | None
+    #: The end of its output.
+    text: str
+
+
+class Resources(Resource):
+    cpus_per_node: int | None
+    gpu_type: str | None
+    gpus_per_node: int | None
+    memory_gb: int | None
+    nodes: int
+    partition: str | None
+    time_limit_minutes: int | None
+
+
+class Sample(Resource):
+    base: str | None
+    prompt: str
+    tuned: str | None
+
+
+class Seconds(Resource):
+    paused: float
+    #: Reading and tokenizing the data.
+    preparing: float
+    #: In Tunery's queue or Slurm's, backing off, being staged, and while nodes boot.
+    queued: float
+    #: Steps that an earlier attempt had done already.
+    repeating: float
+    #: Standing still for checkpoints, and uploading the results.
+    saving: float
+    #: From allocation to the first step: set-up, health checks and loading.
+    starting: float
+    training: float
+
+
+class Shape(Resource):
+    cpus_per_node: int | None
+    gpu_type: str | None
+    gpus_per_node: int
+    max_nodes: int | None
+    max_time_minutes: int | None
+    memory_gb: int | None
+    partition: str
+    #: If any are listed, it is kept for them.
+    priorities: list[str]
+
+
+class Upload(Resource):
+    bytes: int
+    created_at: int
+    #: For a pending direct upload.
+    direct_parts: list[DirectPart] | None
+    #: Each part, and each look at a direct upload, moves this on.
+    expires_at: int
+    file: File | None
+    filename: str
+    id: str
+    object: str
+    purpose: str
+    status: str
+
+
+class UploadPart(Resource):
+    created_at: int
+    id: str
+    object: str
+    upload_id: str
+
+
+class Environment(Resource):
+    id: str
+
+
+class EnvironmentBuild(Resource):
+    cluster: str
+
+
+class Snapshot(Resource):
+    id: str
+
+
+class SnapshotFile(Resource):
+    path: str
+
+
+class SnapshotFiles(Resource):
+    files: list[SnapshotFile]
+
+
+class Workspace(Resource):
+    id: str

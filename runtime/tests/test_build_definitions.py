@@ -118,7 +118,7 @@ def test_a_python_that_cannot_be_had_is_refused(build, python, requires, said):
 def test_a_conda_file_keeps_its_channels_in_order_and_gains_python():
     file = conda.parse("channels: [ours, defaults, nodefaults]\ndependencies: [theirs::seeds>=1, pip: [a]]")
     assert file.channels == ["ours", "conda-forge", "theirs"]
-    assert (file.specs, file.pip.lines) == (["theirs::seeds>=1", "python"], ["a"])
+    assert (file.specs, file.pip.lines) == (["theirs::seeds>=1", "python", "pip"], ["a"])
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,7 @@ def test_hashes_are_checked(site, index):
     [
         ("gardn", ["Check the packages' names", "gardn was not found"]),
         ("# One\n\nseeds=1.0", ["Correct the line", "seeds=1.0"]),
+        ("# One\n\n--bogus", ["Correct the line", "requirements.txt:3"]),
         ("-i {url}/closed\nseeds", ["refused the request", "401"]),
         ("seeds==1.0", ["Check the address", "404"]),
         ("garden\n-e .", ["Line 2 of the requirements is a local path"]),
@@ -98,13 +99,25 @@ def test_a_pyproject_gives_its_dependencies_and_uvs_sources(site):
     assert site.versions("garden", "seeds") == ["1.0", "0.5"] and "extras and groups: docs" in log
 
 
-def test_a_python_that_uv_cannot_fetch_comes_from_conda_forge(site):
+def test_another_python_comes_from_conda_forge_or_from_uv(site, index):
     project = '[project]\nname = "a"\nversion = "1"\nrequires-python = "<3.9"\ndependencies = ["garden"]'
     log = site.build(pyproject=project)
 
     assert site.run("python", "-c", "import sys, garden, tunery.job; print(sys.version[:4])") == "3.8."
     assert (site.environment / "bin/python").resolve().is_relative_to(site.environment)
     assert "uv could not fetch Python 3.8" in log
+
+    version = site.run("python", "-V").split()[1]
+    site.env["UV_PYTHON_DOWNLOADS_JSON_URL"] = index.publish_python(
+        site.environment / "python/conda", version
+    )
+    del site.env["UV_PYTHON_INSTALL_MIRROR"]
+    site.environment = site.environment.with_name("own-2")
+    log = site.build(requirements="garden", python="3.8")
+
+    assert site.run("python", "-V") == f"Python {version}" and site.run("grow", "seeds") == "2.0"
+    assert (site.environment / "bin/python").resolve().is_relative_to(site.environment)
+    assert "conda-forge" not in log
 
 
 def test_a_conda_file_gives_packages_variables_and_a_pip_section(site):

@@ -5,9 +5,13 @@ import hashlib
 import io
 import json
 import platform
+import re
+import shutil
+import subprocess
 import tarfile
 
-from harness import intranet, web
+from harness import containers, intranet, web
+from harness.pythons import CONDA_PREFIX
 
 
 class Index(intranet.PackageIndex):
@@ -21,6 +25,24 @@ class Index(intranet.PackageIndex):
             entry = f"[console_scripts]\n{command} = {name}.cli:main\n"
             files[f"{name}-{version}.dist-info/entry_points.txt"] = entry
         self.add_made_up(name, version, requires, files)
+
+    def publish_python(self, prefix, version):
+        """Offers an installation to uv, and gives the address for UV_PYTHON_DOWNLOADS_JSON_URL."""
+        with tarfile.open(fileobj=(packed := io.BytesIO()), mode="w:gz", compresslevel=0) as archive:
+            for part in "bin", "lib":
+                archive.add(prefix / part, f"python/{part}", filter=_unless_spare)
+        self.pages["/python.tar.gz"] = web.Page(packed.getvalue())
+        offer = {
+            "name": "cpython",
+            "arch": {"family": platform.machine(), "variant": None},
+            "os": "linux",
+            "libc": "gnu",
+            **dict(zip(("major", "minor", "patch"), map(int, version.split(".")), strict=True)),
+            "url": f"{self.url}/python.tar.gz",
+        }
+        key = f"cpython-{version}-linux-{platform.machine()}-gnu"
+        self.pages["/pythons.json"] = web.Page(json.dumps({key: offer}).encode())
+        return f"{self.url}/pythons.json"
 
     def wheel(self, name, version):
         return self.pages[f"/files/{name}-{version}-py3-none-any.whl"]
@@ -65,6 +87,25 @@ class Registry(web.Site):
         for reference in "1", _digest(page.body):
             self.pages[f"/v2/{name}/manifests/{reference}"] = page
         return f"docker://127.0.0.1:{self.port}/{name}:1"
+
+
+def image_with_python(folder):
+    """`containers.build_image`, with a bare Python of its own."""
+    containers.build_image(folder)
+    python, prefix = (CONDA_PREFIX / "bin/python").resolve(), folder / "usr/local"
+    spare = shutil.ignore_patterns("site-packages", "test", "config-*", "idlelib", "ensurepip", "*.opt-?.pyc")
+    library = shutil.copytree(CONDA_PREFIX / "lib" / python.name, prefix / "lib" / python.name, ignore=spare)
+    (prefix / "bin").mkdir()
+    shutil.copy(python, prefix / "bin/python3")
+    modules = (CONDA_PREFIX / library.relative_to(prefix)).glob("lib-dynload/*.so")
+    linked = subprocess.check_output(["ldd", python, *modules], text=True)
+    for path in set(re.findall(rf"({re.escape(str(CONDA_PREFIX))}\S+) \(0x", linked)):
+        shutil.copy(path, prefix / "lib")
+    return folder
+
+
+def _unless_spare(member):
+    return None if member.name.endswith(("__pycache__", "terminfo", ".a")) else member
 
 
 def _digest(body):

@@ -66,7 +66,8 @@ def parse(text: str) -> EnvironmentFile:
         raise InputError("The environment.yml's `variables` must be lines of `NAME: value`.")
     return EnvironmentFile(
         channels=list(dict.fromkeys(channels)),
-        specs=specs if "python" in names else [*specs, "python"],
+        # conda too gives every Python a pip, and files count on that.
+        specs=specs + [name for name in ("python", "pip") if name not in names],
         pip=requirements.parse("\n".join(pip), "the `pip:` section") if pip else None,
         variables=variables,
     )

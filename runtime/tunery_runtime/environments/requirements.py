@@ -57,6 +57,8 @@ def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
 def parse(text: str, source: str) -> Requirements:
     parsed = Requirements()
     for number, line in _logical_lines(text):
+        # Blank lines keep the numbers in uv's messages right.
+        parsed.lines += [""] * (number - 1 - len(parsed.lines))
         parsed.lines.append(_for_uv(line, f"Line {number} of {source}", parsed))
     return parsed
 

@@ -1,0 +1,50 @@
+"""Any exception as one line."""
+
+from __future__ import annotations
+
+import sys
+
+import tunery
+from tunery.cli import errors, terminal
+from tunery.cli.errors import Problem
+
+
+def explain(error: BaseException, as_json: bool) -> int:
+    problem = _problem(error)
+    message = terminal.one_line(problem)
+    if problem.status == errors.INTERRUPTED:
+        # The terminal has echoed ^C on this line.
+        print("\r" * sys.stderr.isatty() + message, file=sys.stderr, flush=True)
+    else:
+        print(terminal.styled("error:", "red", sys.stderr), message, file=sys.stderr, flush=True)
+    if as_json:
+        body = {"error": {"code": problem.code, "message": message}, **problem.details}
+        terminal.say_json(body, compact=True)
+    return problem.status
+
+
+def _problem(error: BaseException) -> Problem:
+    if isinstance(error, Problem):
+        return error
+    if isinstance(error, KeyboardInterrupt):
+        return Problem("Interrupted.", errors.INTERRUPTED, "interrupted")
+    if isinstance(error, tunery.ApiError):
+        passing = isinstance(error, tunery.ServerError) or error.code == "rate_limit_exceeded"
+        remedy = " Run `tunery login`." if isinstance(error, tunery.AuthenticationFailed) else ""
+        return Problem(
+            f"{error}{remedy}", errors.UNAVAILABLE if passing else errors.REFUSED, error.code or "refused"
+        )
+    if isinstance(error, (tunery.ConnectionFailed, tunery.TransferFailed)):
+        return Problem(str(error), errors.UNAVAILABLE, "unavailable")
+    if isinstance(error, tunery.TuneryError):
+        return Problem(str(error))
+    if isinstance(error, OSError):
+        place = f"{error.filename}: " if error.filename else ""
+        return Problem(f"{place}{error.strerror or error}.", code="local_file")
+    if isinstance(error, UnicodeError):
+        return Problem("Some of the text given is not valid UTF-8. Convert or rename it.")
+    return Problem(
+        f"Unexpected {type(error).__name__}: {error}. Set TUNERY_DEBUG=1 for a traceback to report.",
+        errors.UNAVAILABLE,
+        "internal_error",
+    )

@@ -1,0 +1,85 @@
+"""How far a job has come, from its stream."""
+
+from __future__ import annotations
+
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+import tunery
+from tunery.cli import words
+
+if TYPE_CHECKING:
+    from tunery import StreamEvent
+
+#: How many of the latest steps the pace is taken from.
+PACE_STEPS = 50
+_LOSSES = ("train_loss", "loss")
+_FAVOURITES = ("full_valid_loss", "full_valid_accuracy", "eval_loss", "epoch", "tokens_per_second")
+_SHORT_NAMES = {
+    "train_loss": "loss",
+    "full_valid_loss": "valid loss",
+    "full_valid_accuracy": "valid accuracy",
+    "tokens_per_second": "tokens/s",
+}
+
+
+class Progress:
+    def __init__(self, fine_tune: bool) -> None:
+        self.curves = tunery.Curves()
+        self.step: int | None = None
+        self._fine_tune = fine_tune
+        self._latest: dict[str, Any] = {}
+        self._attempt: int | None = None
+        self._recent: deque[tuple[float, int]] = deque(maxlen=PACE_STEPS)
+
+    def add(self, event: StreamEvent) -> None:
+        self.curves.add(event)
+        if event.type == "rewind":
+            self.step, self._latest = event.data.step, dict(self.curves.latest())
+            self._recent.clear()
+        elif event.type == "metrics" and event.data.step is not None:
+            # The wait between two attempts says nothing of the pace.
+            if event.data.attempt != self._attempt:
+                self._recent.clear()
+            self._attempt, self.step = event.data.attempt, event.data.step
+            self._latest.update(event.data.data)
+            self._recent.append((event.data.time, event.data.step))
+
+    @property
+    def total(self) -> int | None:
+        return int(self._latest.get("total_steps") or 0) or None
+
+    @property
+    def share(self) -> float | None:
+        return min(1.0, max(0, self.step or 0) / self.total) if self.total else None
+
+    @property
+    def curve_name(self) -> str | None:
+        """The loss, or failing that whatever the job logs."""
+        names = self._names()
+        likeliest = [name for name in _LOSSES if name in names] + [name for name in names if "loss" in name]
+        return next(iter(likeliest + names), None)
+
+    def seconds_left(self) -> float | None:
+        if not self.total or not self._recent:
+            return None
+        (began, first), (ended, last) = self._recent[0], self._recent[-1]
+        return (ended - began) / (last - first) * (self.total - last) if first < last < self.total else None
+
+    def position(self, running: bool) -> str:
+        parts = [f"step {self.step or 0:,}"]
+        if self.share is not None:
+            parts = [f"{parts[0]}/{self.total:,}", f"{int(self.share * 100)}%"]
+        if running and (left := self.seconds_left()) is not None:
+            parts.append(f"ETA {words.duration(left)}")
+        return "  ".join(parts)
+
+    def values(self) -> str:
+        names = [self.curve_name, *_FAVOURITES, *(() if self._fine_tune else self._names())]
+        shown = [name for name in dict.fromkeys(names) if name and name in self._latest][:6]
+        return "  ".join(
+            f"{_SHORT_NAMES.get(name, name)} {words.number(self._latest[name])}" for name in shown
+        )
+
+    def _names(self) -> list[str]:
+        return [name for name in self._latest if name not in ("step", "total_steps")]

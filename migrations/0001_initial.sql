@@ -39,6 +39,7 @@ CREATE TABLE clusters (
     -- Run by `tuneryd up`, and open to every project.
     embedded     boolean NOT NULL,
     is_default   boolean NOT NULL DEFAULT false,
+    own_code     boolean NOT NULL DEFAULT false,
     capabilities jsonb,
     inventory    jsonb NOT NULL DEFAULT '{}',
     -- The API process that holds the worker's tunnel.
@@ -162,12 +163,74 @@ CREATE TABLE base_models (
     UNIQUE NULLS NOT DISTINCT (name, project_id)
 );
 
+CREATE TABLE workspaces (
+    id         text PRIMARY KEY,
+    project_id text NOT NULL REFERENCES projects,
+    name       text NOT NULL,
+    created_at timestamptz NOT NULL DEFAULT now(),
+    UNIQUE (project_id, name)
+);
+
+-- Workspaces' files are many and small, so those that are sent together share one blob, a pack.
+CREATE TABLE packed_contents (
+    project_id text NOT NULL REFERENCES projects,
+    sha256     text NOT NULL,
+    bytes      bigint NOT NULL,
+    blob_id    bigint NOT NULL REFERENCES blobs ON DELETE CASCADE,
+    start      bigint NOT NULL,
+    PRIMARY KEY (project_id, sha256)
+);
+CREATE INDEX ON packed_contents (blob_id);
+
+CREATE TABLE snapshots (
+    id           text PRIMARY KEY,
+    workspace_id text NOT NULL REFERENCES workspaces ON DELETE CASCADE,
+    -- Of its list of files, wherever those are packed.
+    digest       text NOT NULL,
+    manifest     text NOT NULL,
+    file_count   bigint NOT NULL,
+    bytes        bigint NOT NULL,
+    created_at   timestamptz NOT NULL DEFAULT now()
+);
+CREATE INDEX ON snapshots (workspace_id, id);
+
+-- A snapshot's manifest and packs.
+CREATE TABLE snapshot_blobs (
+    snapshot_id text NOT NULL REFERENCES snapshots ON DELETE CASCADE,
+    blob_id     bigint NOT NULL REFERENCES blobs,
+    PRIMARY KEY (snapshot_id, blob_id)
+);
+CREATE INDEX ON snapshot_blobs (blob_id);
+
+CREATE TABLE environments (
+    id         text PRIMARY KEY,
+    project_id text NOT NULL REFERENCES projects,
+    name       text NOT NULL,
+    version    integer NOT NULL,
+    -- Null once deleted. The row stays, so that a version never means two things.
+    definition jsonb,
+    created_at timestamptz NOT NULL DEFAULT now(),
+    UNIQUE (project_id, name, version)
+);
+
+CREATE TABLE environment_builds (
+    environment_id text NOT NULL REFERENCES environments ON DELETE CASCADE,
+    cluster_id     text NOT NULL REFERENCES clusters,
+    status         text NOT NULL CHECK (status IN ('ready', 'failed')),
+    job_id         text NOT NULL,
+    log            text NOT NULL,
+    finished_at    timestamptz NOT NULL DEFAULT now(),
+    PRIMARY KEY (environment_id, cluster_id)
+);
+
 CREATE TABLE jobs (
     id               text PRIMARY KEY,
+    -- Each kind's ids have their own prefix. Without it they sort by age.
+    arrival          text GENERATED ALWAYS AS (split_part(id, '-', 2)) STORED,
     project_id       text NOT NULL REFERENCES projects,
     cluster_id       text NOT NULL REFERENCES clusters,
     api_key_id       text NOT NULL REFERENCES api_keys,
-    kind             text NOT NULL CHECK (kind IN ('fine_tune')),
+    kind             text NOT NULL CHECK (kind IN ('fine_tune', 'command')),
     status           text NOT NULL CHECK (status IN
         ('validating_files', 'queued', 'running', 'paused', 'succeeded', 'failed', 'cancelled')),
     status_detail    text NOT NULL,
@@ -199,18 +262,21 @@ CREATE TABLE jobs (
     CHECK ((paused_by IS NOT NULL) = (status = 'paused')),
     UNIQUE (project_id, idempotency_key)
 );
-CREATE INDEX ON jobs (project_id, id);
+CREATE INDEX ON jobs (project_id, arrival);
 CREATE INDEX ON jobs (api_key_id, request_sha256);
 CREATE INDEX ON jobs (result_file_id) WHERE result_file_id IS NOT NULL;
 
 -- What a live job reads. The rows go when it ends, and only then can its files be deleted.
 CREATE TABLE job_inputs (
-    job_id  text NOT NULL REFERENCES jobs ON DELETE CASCADE,
-    name    text NOT NULL,
-    file_id text CONSTRAINT file_is_in_use REFERENCES files,
-    blob_id bigint REFERENCES blobs,
+    job_id        text NOT NULL REFERENCES jobs ON DELETE CASCADE,
+    name          text NOT NULL,
+    file_id       text CONSTRAINT file_is_in_use REFERENCES files,
+    blob_id       bigint REFERENCES blobs,
+    -- The job whose output it still waits for.
+    source_job_id text CONSTRAINT job_is_awaited REFERENCES jobs,
     PRIMARY KEY (job_id, name)
 );
+CREATE INDEX ON job_inputs (source_job_id) WHERE source_job_id IS NOT NULL;
 CREATE INDEX ON job_inputs (file_id);
 CREATE INDEX ON job_inputs (blob_id);
 

@@ -46,7 +46,23 @@ enum Action {
         default: bool,
     },
     /// Let a project use a cluster.
-    GrantCluster { cluster: String, project: String },
+    GrantCluster {
+        cluster: String,
+        project: String,
+        /// If it allows own code: agree that its projects can read one another's data.
+        #[arg(long)]
+        yes: bool,
+    },
+    /// Let a cluster's projects run their own code on it. Without --yes, only shows who they are.
+    AllowOwnCode {
+        cluster: String,
+        /// Agree that they can read one another's data, and the worker's token.
+        #[arg(long)]
+        yes: bool,
+        /// Refuse new command jobs again.
+        #[arg(long, conflicts_with = "yes")]
+        off: bool,
+    },
     /// Take that back. The project's jobs that are already there run to their end.
     RevokeCluster { cluster: String, project: String },
     /// Stop new submissions to a cluster, or allow them again. No job fails.
@@ -119,9 +135,23 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
                 .await?;
             println!("{}", cluster.token.context("a new cluster has a token")?.expose());
         }
-        Action::GrantCluster { cluster, project } => {
+        Action::GrantCluster { cluster, project, yes } => {
+            let granted = database.view_cluster(None, &cluster).await?.projects;
+            let shared_by = granted.filter(|_| yes).map(|names| [names, vec![project.clone()]].concat());
             database
-                .change_cluster(&cluster, ClusterChanges { grant: vec![project], ..Default::default() })
+                .change_cluster(
+                    &cluster,
+                    ClusterChanges { grant: vec![project], shared_by, ..Default::default() },
+                )
+                .await?;
+        }
+        Action::AllowOwnCode { cluster, yes, off } => {
+            let shared_by = database.view_cluster(None, &cluster).await?.projects.filter(|_| yes);
+            database
+                .change_cluster(
+                    &cluster,
+                    ClusterChanges { allow_own_code: Some(!off), shared_by, ..Default::default() },
+                )
                 .await?;
         }
         Action::RevokeCluster { cluster, project } => {

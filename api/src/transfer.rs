@@ -9,7 +9,7 @@ use axum::{
 };
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
-use tunery_service::{Error, Service, blobs::Download};
+use tunery_service::{ByteStream, Error, Service, blobs::Download};
 use utoipa::ToSchema;
 
 use crate::{
@@ -29,15 +29,19 @@ impl IntoResponse for Binary {
     fn into_response(self) -> Response {
         let Download { content, body } = self.0;
         let headers = [
-            // Users' bytes must never run as a page of this origin.
-            (header::CONTENT_TYPE, "application/octet-stream".to_owned()),
-            (header::X_CONTENT_TYPE_OPTIONS, "nosniff".to_owned()),
             (header::CONTENT_LENGTH, content.bytes.to_string()),
             (header::ETAG, format!("\"{}\"", content.sha256)),
         ];
-        let body = body.inspect_err(|error| tracing::error!(%error, "a download broke off"));
-        (headers, Body::from_stream(body)).into_response()
+        (headers, opaque(body)).into_response()
     }
+}
+
+/// Users' bytes must never run as a page of this origin.
+pub fn opaque(body: ByteStream) -> Response {
+    let headers =
+        [(header::CONTENT_TYPE, "application/octet-stream"), (header::X_CONTENT_TYPE_OPTIONS, "nosniff")];
+    let body = body.inspect_err(|error| tracing::error!(%error, "a download broke off"));
+    (headers, Body::from_stream(body)).into_response()
 }
 
 /// A multipart form that is refused at once if it announces more than a file may hold.

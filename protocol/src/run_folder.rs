@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{
+    command::EnvironmentDefinition,
     content::{Artifact, Sha256},
     fine_tune::{Extras, Hyperparameters, MethodType},
     model::{Modality, Quantization},
@@ -131,17 +132,42 @@ pub enum Task {
     Probe {
         folders: Vec<PathBuf>,
     },
+    Build {
+        definition: EnvironmentDefinition,
+        folder: PathBuf,
+        uv: PathBuf,
+        conda_cache: PathBuf,
+        runtime_python: Option<PathBuf>,
+        container_runtime: Option<ContainerRuntime>,
+    },
+    Command {
+        working_dir: PathBuf,
+        environment_dir: Option<PathBuf>,
+        env: BTreeMap<String, String>,
+        secrets_file: Option<PathBuf>,
+        distributed: bool,
+    },
 }
 
 impl Task {
-    pub fn python_module(&self) -> &'static str {
+    /// A user's command has none.
+    pub fn python_module(&self) -> Option<&'static str> {
         match self {
-            Self::Prepare { .. } => "tunery_runtime.prepare",
-            Self::Train { .. } => "tunery_runtime.train",
-            Self::Serve { .. } => "tunery_runtime.engine",
-            Self::Probe { .. } => "tunery_runtime.probe",
+            Self::Prepare { .. } => Some("tunery_runtime.prepare"),
+            Self::Train { .. } => Some("tunery_runtime.train"),
+            Self::Serve { .. } => Some("tunery_runtime.engine"),
+            Self::Probe { .. } => Some("tunery_runtime.probe"),
+            Self::Build { .. } => Some("tunery_runtime.environments"),
+            Self::Command { .. } => None,
         }
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ContainerRuntime {
+    Pyxis,
+    Apptainer,
 }
 
 #[derive(Debug, Serialize)]
@@ -255,7 +281,7 @@ pub struct ExitRecord {
     /// Absent where the host's name is not one that Slurm could have given.
     #[serde(default, deserialize_with = "plain_name")]
     pub node: Option<SlurmWord>,
-    /// What the node saw in `outputs/` if it completed, and the newest checkpoint that was still to be taken.
+    /// Some of the outputs that the node saw, and the newest checkpoint that was still to be taken.
     #[serde(default)]
     pub outputs: Vec<String>,
     pub checkpoint: Option<u32>,

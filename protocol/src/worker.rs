@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use crate::{
+    command::{Command, EnvironmentDefinition, Input},
     content::{Artifact, Content, Sha256},
     fine_tune::{Extras, Hyperparameters, MethodType, Sample},
     model::{BaseModel, Modality, Quantization},
@@ -88,6 +89,8 @@ pub struct Assignment {
     pub owner_id: SlurmWord,
     pub prepares: bool,
     pub serves: bool,
+    /// Whether its job is a command.
+    pub own_code: bool,
     pub priority: Priority,
     /// Whether the service was told that it is submitted. If so it must never be submitted again.
     pub submitted: bool,
@@ -119,6 +122,8 @@ pub struct Brief {
     pub has_trained: bool,
     /// Newest first. It goes on from the first that is whole.
     pub resume_points: Vec<ResumePoint>,
+    /// What a command's last attempt left, which this one starts with.
+    pub earlier_outputs: Vec<Artifact>,
 }
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
@@ -152,6 +157,15 @@ pub enum Work {
         extras: Extras,
         parent_model: Option<String>,
     },
+    /// A command's preparation.
+    Build {
+        environment: Option<EnvironmentDefinition>,
+        resources: Resources,
+        rehearse: bool,
+    },
+    Command {
+        command: Command,
+    },
     Serve {
         base_model: BaseModel,
         serves: Modality,
@@ -163,17 +177,27 @@ pub enum Work {
 }
 
 impl Work {
-    pub fn preparation(&self) -> Option<&Preparation> {
+    pub fn base_models(&self) -> Vec<&BaseModel> {
         match self {
-            Self::Prepare { preparation, .. } | Self::Train { preparation, .. } => Some(preparation),
-            Self::Serve { .. } => None,
+            Self::Prepare { preparation, .. } | Self::Train { preparation, .. } => {
+                vec![&preparation.base_model]
+            }
+            Self::Serve { base_model, .. } => vec![base_model],
+            Self::Build { .. } => Vec::new(),
+            Self::Command { command } => (command.inputs.values())
+                .filter_map(
+                    |input| if let Input::Model { base_model } = input { Some(base_model) } else { None },
+                )
+                .collect(),
         }
     }
 
-    pub fn base_model(&self) -> &BaseModel {
+    pub fn environment(&self) -> Option<&EnvironmentDefinition> {
         match self {
-            Self::Prepare { preparation, .. } | Self::Train { preparation, .. } => &preparation.base_model,
-            Self::Serve { base_model, .. } => base_model,
+            Self::Build { environment, .. } | Self::Command { command: Command { environment, .. } } => {
+                environment.as_ref()
+            }
+            _ => None,
         }
     }
 }
@@ -216,7 +240,7 @@ pub enum Progress {
     Deadline {
         at: f64,
     },
-    /// It has completed and left the cluster, and its results are being uploaded.
+    /// It has left the cluster, and its results are being uploaded.
     Collecting {
         allocation: Option<Span>,
     },
@@ -267,8 +291,10 @@ pub struct Ending {
     /// When it held its nodes, if it ever did. Time in which they booted is not part of it.
     pub allocation: Option<Span>,
     pub unhealthy_nodes: Vec<UnhealthyNode>,
-    /// Already uploaded. Logs always; results only when the attempt completed.
+    /// Already uploaded: its logs, and its outputs if `collected`.
     pub artifacts: Vec<Artifact>,
+    /// Whether `artifacts` has all of the job's outputs, as this attempt left them.
+    pub collected: bool,
     #[schema(value_type = Option<Object>)]
     pub preflight: Option<serde_json::Value>,
     /// The revision that preparation read, which for a folder only the worker knows.
@@ -293,6 +319,7 @@ impl Ending {
             allocation: None,
             unhealthy_nodes: Vec::new(),
             artifacts: Vec::new(),
+            collected: false,
             preflight: None,
             base_revision: None,
             samples: Vec::new(),

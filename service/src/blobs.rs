@@ -143,16 +143,17 @@ pub(crate) struct StoredFiles {
 impl StoredFiles {
     /// Fails unless every file was uploaded with exactly this hash and size.
     pub async fn verify(tx: &mut Transaction, project_id: &str, files: &[Artifact]) -> Result<Self> {
+        let found: Vec<Option<i64>> = sqlx::query_scalar(
+            "SELECT id FROM unnest($2::text[], $3::bigint[]) WITH ORDINALITY AS f (sha256, bytes, position)
+             LEFT JOIN blobs b ON project_id = $1 AND b.sha256 = f.sha256 AND b.bytes = f.bytes ORDER BY position",
+        )
+        .bind(project_id)
+        .bind(files.iter().map(|file| file.content.sha256.as_str()).collect::<Vec<_>>())
+        .bind(files.iter().map(|file| file.content.bytes as i64).collect::<Vec<_>>())
+        .fetch_all(&mut **tx)
+        .await?;
         let mut stored = Self::default();
-        for Artifact { path, content } in files {
-            let id = sqlx::query_scalar(
-                "SELECT id FROM blobs WHERE project_id = $1 AND sha256 = $2 AND bytes = $3",
-            )
-            .bind(project_id)
-            .bind(&content.sha256)
-            .bind(content.bytes as i64)
-            .fetch_optional(&mut **tx)
-            .await?;
+        for (Artifact { path, .. }, id) in files.iter().zip(found) {
             let missing =
                 || Error::conflict("blob_missing", format!("{path} was not uploaded. Upload it first."));
             stored.blob_ids.push(id.ok_or_else(missing)?);

@@ -28,6 +28,8 @@ pub enum Status {
     Done,
     /// What it needs is not there yet.
     NotYet,
+    /// The same, and what it needs will [`wake`] it.
+    UntilWoken,
 }
 
 #[derive(FromRow)]
@@ -45,6 +47,17 @@ pub async fn enqueue(tx: &mut Transaction, kind: Kind, subject_id: &str) -> Resu
         .execute(&mut **tx)
         .await?;
     Ok(changes::announce(&mut **tx, Topic::Chores).await?)
+}
+
+/// Only hastens them: a chore that is running just now misses it.
+pub async fn wake(tx: &mut Transaction, kind: Kind, subject_ids: &[String]) -> Result<()> {
+    let update = sqlx::query(
+        "UPDATE chores SET due_at = now() WHERE kind = $1 AND subject_id = ANY($2) AND crashes = 0",
+    );
+    if update.bind(kind).bind(subject_ids).execute(&mut **tx).await?.rows_affected() > 0 {
+        changes::announce(&mut **tx, Topic::Chores).await?;
+    }
+    Ok(())
 }
 
 impl Service {
@@ -101,6 +114,7 @@ impl Service {
                 return Ok(());
             }
             Ok(Status::NotYet) => (Duration::from_secs(1), chore.failures),
+            Ok(Status::UntilWoken) => (CLAIM, chore.failures),
             // A fault of ours, such as a storage outage, must not fail the user's work: wait it out.
             Err(error) => {
                 tracing::error!(%error, subject = chore.subject_id, "a chore failed and will be retried");

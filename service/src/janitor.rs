@@ -34,6 +34,7 @@ impl Service {
                      AND NOT EXISTS (SELECT FROM job_inputs WHERE blob_id = b.id)
                      AND NOT EXISTS (SELECT FROM checkpoint_files WHERE blob_id = b.id)
                      AND NOT EXISTS (SELECT FROM artifacts WHERE blob_id = b.id)
+                     AND NOT EXISTS (SELECT FROM snapshot_blobs WHERE blob_id = b.id)
                      AND NOT EXISTS (SELECT FROM model_files WHERE blob_id = b.id)
                      AND NOT EXISTS (SELECT FROM checkpoints WHERE cluster_id IS NOT NULL AND uploading
                                      AND manifest->'files' @> jsonb_build_array(jsonb_build_object('sha256', b.sha256)))

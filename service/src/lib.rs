@@ -8,6 +8,7 @@ pub mod blobs;
 mod changes;
 mod chores;
 pub mod clusters;
+pub mod environments;
 mod error;
 pub mod files;
 mod hub;
@@ -24,6 +25,7 @@ mod settings;
 mod storage;
 mod text;
 pub mod wire;
+pub mod workspaces;
 
 use std::{ops::Deref, sync::Arc};
 

@@ -17,23 +17,20 @@ use crate::{
     Worker,
     cache::{self, Notes},
     download,
-    site::Site,
+    site::{Site, Unusable},
 };
 
 /// A folder's revision covers this much of each file, at each of `SAMPLES` places.
 const SAMPLE_BYTES: u64 = 64 << 10;
 const SAMPLES: u64 = 16;
 
-/// Trying again will not help.
-#[derive(Debug, thiserror::Error)]
-#[error("{0}")]
-pub struct Unusable(String);
-
 impl Worker {
     /// Looks for each file every time, because scratch file systems purge them one by one.
+    /// `index` is its place among the attempt's base models.
     pub(crate) async fn base_model(
         &self,
         attempt: &SlurmWord,
+        index: usize,
         model: &BaseModel,
         notes: Notes<'_>,
     ) -> anyhow::Result<PathBuf> {
@@ -71,8 +68,13 @@ impl Worker {
             if !tokio::fs::try_exists(&to).await? {
                 notes(format!("Downloading {} of {}.", file.path, model.name));
                 let fetch = async {
-                    download::save(self.open(attempt, model, file).await?, &to, file.sha256.as_ref(), notes)
-                        .await
+                    download::save(
+                        self.open(attempt, index, model, file).await?,
+                        &to,
+                        file.sha256.as_ref(),
+                        notes,
+                    )
+                    .await
                 };
                 fetch.await.with_context(|| format!("cannot download {} of {}", file.path, model.name))?;
             }
@@ -83,13 +85,15 @@ impl Worker {
     async fn open(
         &self,
         attempt: &SlurmWord,
+        index: usize,
         model: &BaseModel,
         file: &ModelFile,
     ) -> anyhow::Result<reqwest::Response> {
         let path = file.path.as_str().split('/');
         if model.source != ModelSource::Hub {
+            let index = index.to_string();
             let route: Vec<_> =
-                ["attempts", attempt.as_str(), "base_model"].into_iter().chain(path).collect();
+                ["attempts", attempt.as_str(), "base_models", &index].into_iter().chain(path).collect();
             return Ok(self.client.download(&route).await?);
         }
         let mut url = self.site.hub_url.clone();
@@ -121,10 +125,7 @@ impl Site {
             "there is no model in {name} that this cluster's `readable_folders` open; check the path"
         ));
         tokio::task::spawn_blocking(move || {
-            let roots: Vec<_> = roots.iter().filter_map(|root| root.canonicalize().ok()).collect();
-            let is_listed = |path: &Path| {
-                path.canonicalize().is_ok_and(|real| roots.iter().any(|root| real.starts_with(root)))
-            };
+            let is_listed = |path: &Path| Self::is_listed(&roots, path);
             let is_model = ["config.json", "model_index.json"].iter().any(|name| folder.join(name).is_file());
             anyhow::ensure!(is_model && is_listed(&folder), missing);
             let mut hasher = Hasher::default();

@@ -62,6 +62,15 @@ pub(crate) async fn seal(folder: &Path) -> io::Result<()> {
     tokio::fs::write(folder.join(COMPLETE), count_files(folder).await?.to_string()).await
 }
 
+pub(crate) async fn sealed_at(folder: &Path) -> io::Result<SystemTime> {
+    tokio::fs::metadata(folder.join(COMPLETE)).await?.modified()
+}
+
+/// Its next use fills it again.
+pub(crate) async fn forget(folder: &Path) {
+    _ = tokio::fs::remove_file(folder.join(COMPLETE)).await;
+}
+
 pub(crate) async fn is_complete(folder: &Path) -> io::Result<bool> {
     tokio::fs::try_exists(folder.join(COMPLETE)).await
 }
@@ -75,7 +84,7 @@ pub(crate) async fn forget_if_purged(folder: &Path) -> anyhow::Result<bool> {
     let purged = count_files(folder).await? < expected;
     if purged {
         tracing::warn!(folder = %folder.display(), "files have been purged from the cache");
-        _ = tokio::fs::remove_file(folder.join(COMPLETE)).await;
+        forget(folder).await;
     }
     Ok(purged)
 }

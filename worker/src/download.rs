@@ -72,7 +72,8 @@ pub async fn save(
 ) -> anyhow::Result<()> {
     let name = to.file_name().context("a download needs a name")?.display().to_string();
     let total = response.content_length().map(|bytes| format!(" of {}", bytes >> 20)).unwrap_or_default();
-    let partial = to.with_added_extension("partial");
+    // Users' files may have any name, and one of any length.
+    let partial = to.with_file_name(format!("{}.partial", Sha256::of(&name).short()));
     tokio::fs::create_dir_all(to.parent().context("a download needs a folder")?).await?;
     let mut file = tokio::io::BufWriter::with_capacity(1 << 20, tokio::fs::File::create(&partial).await?);
     let mut hasher = Hasher::default();

@@ -8,7 +8,7 @@ use tunery_protocol::{
     worker::Assignment,
 };
 
-type Place = (Reverse<Priority>, SlurmWord, SlurmWord);
+type Place = (Reverse<Priority>, String, SlurmWord);
 
 #[derive(Default)]
 struct Crowd {
@@ -44,8 +44,9 @@ impl Gate {
     }
 
     pub async fn enter(&self, assignment: &Assignment) -> Pass {
-        let place =
-            (Reverse(assignment.priority), assignment.owner_id.clone(), assignment.attempt_id.clone());
+        // Without its prefix, an id sorts by age.
+        let arrival = assignment.owner_id.as_str().rsplit('-').next().unwrap_or_default();
+        let place = (Reverse(assignment.priority), arrival.to_owned(), assignment.attempt_id.clone());
         self.crowd.send_if_modified(|crowd| !crowd.waiting.insert(place.clone()));
         let mut pass = Pass { crowd: self.crowd.clone(), waiting_as: Some(place.clone()) };
         let mut changes = self.crowd.subscribe();

@@ -1,5 +1,6 @@
 //! One cluster: stage, submit, observe, collect. Safe to kill at any line and start again.
 
+mod archive;
 mod attempt;
 mod backend;
 mod base_models;
@@ -9,6 +10,7 @@ mod client;
 mod courier;
 pub mod doctor;
 mod download;
+mod environments;
 mod gate;
 pub mod profile;
 mod pruning;
@@ -16,7 +18,9 @@ pub mod python;
 mod reconcile;
 mod run_folder;
 mod site;
+mod spec;
 mod tenancy;
+mod trees;
 mod tunnel;
 
 use std::os::unix::ffi::OsStrExt;

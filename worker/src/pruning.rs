@@ -13,8 +13,9 @@ use crate::{
     cache::{self, LOCK_EXTENSION},
     python,
     reconcile::Shift,
-    run_folder::{RunFolder, SCRIPT},
+    run_folder::{RunFolder, SCRIPT, SECRETS},
     site::Site,
+    trees,
 };
 
 const FINISHED: &str = "finished";
@@ -32,6 +33,7 @@ impl Site {
         if self.profile.retention.run_folder_hours > 0.0 && folder.has(SCRIPT).await? {
             let kept = self.work_dir.join(FINISHED).join(folder.path.file_name().unwrap_or_default());
             tokio::fs::create_dir_all(self.work_dir.join(FINISHED)).await?;
+            _ = tokio::fs::remove_file(folder.path.join(SECRETS)).await;
             // This also dates the folder.
             folder.request(StopRequest::Cancel).await?;
             if tokio::fs::rename(&folder.path, kept).await.is_ok() {
@@ -82,7 +84,7 @@ impl Shift {
             let age = |path: &Path| path.metadata().ok()?.modified().ok()?.elapsed().ok();
             for folder in children(&work_dir.join(FINISHED)) {
                 if age(&folder) > Some(hours(retention.run_folder_hours)) {
-                    _ = std::fs::remove_dir_all(folder);
+                    _ = trees::open_up(&folder).and_then(|()| std::fs::remove_dir_all(folder));
                 }
             }
             evict_below(&work_dir.join("prepared"), retention.prepared_days, 0);

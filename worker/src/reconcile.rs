@@ -41,6 +41,7 @@ pub struct Shift {
     pub courier: Courier,
     pub submissions: Gate,
     pub preparations: Gate,
+    pub builds: Gate,
     pub downloads: Semaphore,
 }
 
@@ -135,6 +136,7 @@ impl Crew {
             courier: Courier::default(),
             submissions: Gate::new(profile.slurm.max_submitted_jobs),
             preparations: Gate::new(profile.max_preparations.or(Some(PREPARATIONS))),
+            builds: Gate::new(profile.max_preparations.or(Some(PREPARATIONS))),
             downloads: Semaphore::new(DOWNLOADS),
         });
         let pace = profile.checkpoints.upload_mb_per_second.map(|rate| Arc::new(Pace::new(rate)));

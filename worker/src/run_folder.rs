@@ -15,9 +15,12 @@ use tokio::{
     io::{AsyncReadExt, AsyncSeekExt, AsyncWriteExt},
 };
 use tunery_protocol::{
+    command::DEFAULT_OUTPUT,
     content::{Content, Hasher, RelativePath},
     run_folder::{ExitRecord, Manifest, StopRequest},
 };
+
+use crate::trees;
 
 /// Written when staging is done.
 pub const SPEC: &str = "spec.json";
@@ -28,6 +31,10 @@ pub const NODES: &str = "nodes";
 pub const CLAIM: &str = "claim";
 pub const REQUEST: &str = "request";
 pub const MANIFEST: &str = "manifest.json";
+/// A command's working folder.
+pub const CODE: &str = "code";
+pub const SECRETS: &str = "secrets.json";
+const LONGEST_PATH: usize = 1000;
 const SMALL_FILE_BYTES: u64 = 16 << 20;
 
 /// Also used for a checkpoint's folder, which came out of a run folder.
@@ -156,7 +163,8 @@ impl RunFolder {
         let path = self.path.join(name);
         let draft = path.with_added_extension("draft");
         _ = fs::remove_file(&draft).await;
-        let mut file = File::create_new(&draft).await?;
+        let mode = if name == SECRETS { 0o600 } else { 0o666 };
+        let mut file = File::options().write(true).create_new(true).mode(mode).open(&draft).await?;
         file.write_all(contents.as_ref()).await?;
         file.flush().await?;
         file.sync_all().await?;
@@ -212,12 +220,12 @@ impl RunFolder {
         }
         let (mut listing, mut entries) = (fs::read_dir(folder).await?, Vec::new());
         while let Some(entry) = listing.next_entry().await? {
-            let path = Path::new(name)
-                .join(entry.file_name())
-                .display()
-                .to_string()
-                .try_into()
-                .map_err(anyhow::Error::msg)?;
+            // A command may give a file any name. The supervisor tells its owner of those that are left out.
+            let path = Path::new(name).join(entry.file_name()).into_os_string().into_string().ok();
+            let Some(Ok(path)) = path.filter(|path| path.len() <= LONGEST_PATH).map(RelativePath::try_from)
+            else {
+                continue;
+            };
             // A file can be renamed between the listing and this look at it.
             match entry.file_type().await {
                 Err(error) if is_missing(&error) => {}
@@ -227,10 +235,39 @@ impl RunFolder {
         Ok(entries)
     }
 
+    /// A command's own, and those of any task, in order.
+    pub async fn outputs(&self) -> anyhow::Result<Vec<RelativePath>> {
+        match self.list_outputs().await {
+            Err(error) if error.downcast_ref().map(io::Error::kind) == Some(ErrorKind::PermissionDenied) => {
+                self.open_up().await?;
+                self.list_outputs().await
+            }
+            other => other,
+        }
+    }
+
+    async fn list_outputs(&self) -> anyhow::Result<Vec<RelativePath>> {
+        let has_code = self.folders_in("").await?.iter().any(|name| name.as_str() == CODE);
+        let own =
+            if has_code { self.files_below(&format!("{CODE}/{DEFAULT_OUTPUT}")).await? } else { Vec::new() };
+        Ok([own, self.files_below("outputs").await?].concat())
+    }
+
+    /// A command may have taken away its own permissions.
+    pub async fn open_up(&self) -> io::Result<()> {
+        let path = self.path.clone();
+        tokio::task::spawn_blocking(move || trees::open_up(&path)).await?
+    }
+
     pub async fn remove(&self) -> io::Result<()> {
-        fs::remove_dir_all(&self.path)
-            .await
-            .or_else(|error| if is_missing(&error) { Ok(()) } else { Err(error) })
+        let removed = match fs::remove_dir_all(&self.path).await {
+            Err(error) if error.kind() == ErrorKind::PermissionDenied => {
+                self.open_up().await?;
+                fs::remove_dir_all(&self.path).await
+            }
+            other => other,
+        };
+        removed.or_else(|error| if is_missing(&error) { Ok(()) } else { Err(error) })
     }
 }
 

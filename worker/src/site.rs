@@ -1,4 +1,4 @@
-//! One cluster's folders and back ends, and how a task is launched there.
+//! One cluster's folders, back ends and Pythons.
 
 use std::{
     os::unix::fs::DirBuilderExt,
@@ -8,18 +8,22 @@ use std::{
 
 use anyhow::Context;
 use tunery_protocol::{
-    run_folder::{Machine, SPEC_VERSION, Spec, Task},
+    run_folder::Machine,
     site::{Priority, Resources},
 };
 use url::Url;
 
 use crate::{
     BackendKind, Profile,
-    backend::{Backend, Launch, Local, Placement, Requester, Slurm, Survey},
+    backend::{Backend, Local, Slurm, Survey},
     cache::{Cache, Notes},
     python::{Environment, Python},
-    run_folder::RunFolder,
 };
+
+/// Something that an attempt needs cannot be had, and trying again will not help.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct Unusable(pub String);
 
 pub struct SiteConfig {
     pub hub_url: Url,
@@ -72,6 +76,25 @@ impl Site {
         }
     }
 
+    /// Whether this is below a folder that the admin listed, wherever links lead. It blocks.
+    pub fn is_listed(roots: &[PathBuf], path: &Path) -> bool {
+        let real = path.canonicalize();
+        real.is_ok_and(|real| {
+            roots.iter().filter_map(|root| root.canonicalize().ok()).any(|root| real.starts_with(root))
+        })
+    }
+
+    pub async fn require_listed(&self, path: &str) -> anyhow::Result<PathBuf> {
+        let (path, roots) = (PathBuf::from(path), self.profile.readable_folders.clone());
+        let missing = Unusable(format!(
+            "there is no {} that this cluster's `readable_folders` open; check the path",
+            path.display()
+        ));
+        Ok(tokio::task::spawn_blocking(move || Self::is_listed(&roots, &path).then_some(path))
+            .await?
+            .ok_or(missing)?)
+    }
+
     /// If vLLM serves language models on this cluster's GPUs: its command, and its entry in the cache.
     pub async fn vllm(&self, notes: Notes<'_>) -> anyhow::Result<Option<(PathBuf, Option<PathBuf>)>> {
         Ok(match &self.profile.serving.vllm {
@@ -110,80 +133,6 @@ impl Site {
                 .or(partition.map(|partition| partition.max_nodes_per_job.unwrap_or(partition.nodes))),
         }
     }
-
-    pub fn spec(
-        &self,
-        backend: &dyn Backend,
-        python: &Python,
-        placement: &Placement,
-        task: Task,
-    ) -> anyhow::Result<Spec> {
-        let (profile, executable) = (&self.profile, text(&python.executable)?);
-        let ours = [
-            ("PYTHONPATH", text(&python.sources)?),
-            ("HF_HUB_OFFLINE", "1".into()),
-            ("PYTHONNOUSERSITE", "1".into()),
-            ("PYTHONUTF8", "1".into()),
-        ];
-        let mut env = profile.env.clone();
-        for (name, value) in ours {
-            // The site's own modules come after the runtime's.
-            let sites = env.get(name).filter(|_| name == "PYTHONPATH").map(|path| format!(":{path}"));
-            env.insert(name.to_owned(), value + &sites.unwrap_or_default());
-        }
-        // Beside the worker there is neither another node to go to, nor the compute nodes' scratch.
-        let on_node = !backend.runs_children();
-        let is_cluster = on_node || self.slurm.is_none();
-        let trains = matches!(task, Task::Train { .. } | Task::Probe { .. });
-        let mut health = profile.health.clone().unwrap_or_default();
-        if matches!(task, Task::Prepare { .. }) {
-            health.script = None;
-        }
-        Ok(Spec {
-            version: SPEC_VERSION,
-            command: vec![executable.clone(), "-m".into(), task.python_module().into()],
-            python: executable,
-            env,
-            nodes: placement.nodes,
-            processes_per_node: if trains { placement.gpus_per_node.max(1) } else { 1 },
-            gpus_per_node: if profile.pretend_gpus { 0 } else { placement.gpus_per_node },
-            cpus_per_node: placement.cpus_per_node,
-            node_address: profile
-                .node_address
-                .clone()
-                .filter(|_| is_cluster)
-                .or((!on_node).then(|| "127.0.0.1".into())),
-            resume_from: None,
-            scratch_dir: profile
-                .node_scratch
-                .clone()
-                .filter(|_| is_cluster && !matches!(task, Task::Prepare { .. })),
-            time_limit_seconds: placement.time_limit_minutes.map(|minutes| u64::from(minutes) * 60),
-            suspend_margin_seconds: profile.checkpoints.suspend_margin_seconds,
-            telemetry_seconds: if trains { profile.telemetry_seconds() } else { 0.0 },
-            watchdog: Some(profile.watchdog)
-                .filter(|watchdog| !matches!(task, Task::Prepare { .. }) && watchdog.stall_seconds > 0),
-            health: Some(health).filter(|_| on_node),
-            task,
-        })
-    }
-
-    pub fn launch(
-        &self,
-        folder: &RunFolder,
-        python: &Python,
-        placement: Placement,
-        requester: Requester,
-    ) -> anyhow::Result<Launch> {
-        let entry = python.sources.join("tunery_runtime/supervisor.py");
-        Ok(Launch {
-            job_name: folder.job_name(),
-            requester,
-            placement,
-            supervisor: vec![text(&python.executable)?, text(&entry)?, text(&folder.path)?],
-            shared_folders: vec![self.work_dir.clone(), self.cache.root().to_owned()],
-        })
-    }
 }
 
 /// Run folders hold users' data and replicas' secrets.
@@ -194,6 +143,6 @@ pub fn create_private(work_dir: &Path) -> anyhow::Result<PathBuf> {
         .with_context(|| format!("cannot create {}", work_dir.display()))
 }
 
-fn text(path: &Path) -> anyhow::Result<String> {
+pub fn text(path: &Path) -> anyhow::Result<String> {
     Ok(path.to_str().with_context(|| format!("the path {} is not UTF-8", path.display()))?.to_owned())
 }

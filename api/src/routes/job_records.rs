@@ -120,7 +120,7 @@ async fn attempts(
     Ok(Json(service.list_attempts(&caller, &id).await?))
 }
 
-/// List a job's artifacts: the model under `model/`, and each attempt's logs under `logs/`.
+/// List a job's artifacts: a fine-tune's `model/`, a command's outputs, and each attempt's logs under `logs/`.
 #[utoipa::path(get, path = "/{id}/artifacts", params(PageQuery), responses((status = OK, body = Page<JobArtifact>)))]
 async fn artifacts(
     State(service): State<Service>,

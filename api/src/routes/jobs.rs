@@ -4,10 +4,12 @@ use axum::{extract::State, http::HeaderMap};
 use tunery_service::{
     Service,
     jobs::{
+        JobKind,
         checkpoints::{Checkpoint, CheckpointChanges, CheckpointFilter},
+        commands::request::NewCommand,
         control::{JobChanges, Resumption},
-        create::Repetition,
         request::NewFineTune,
+        submission::Repetition,
         view::{Job, JobFilter},
     },
     wire::{Deleted, Page, PageQuery},
@@ -23,7 +25,6 @@ use crate::{
 pub fn routes() -> Routes {
     let shared = || {
         Routes::new()
-            .routes(routes!(list))
             .routes(routes!(retrieve))
             .routes(routes!(cancel))
             .routes(routes!(pause))
@@ -32,11 +33,14 @@ pub fn routes() -> Routes {
             .merge(job_records::openai_routes())
     };
     let ours = shared()
+        .routes(routes!(run, list))
         .routes(routes!(change, delete))
         .routes(routes!(save))
         .routes(routes!(pin))
         .merge(job_records::own_routes());
-    Routes::new().nest("/v1/fine_tuning/jobs", shared().routes(routes!(create))).nest("/v1/jobs", ours)
+    Routes::new()
+        .nest("/v1/fine_tuning/jobs", shared().routes(routes!(create, list_fine_tunes)))
+        .nest("/v1/jobs", ours)
 }
 
 /// Create a fine-tune. Sending the request again with the same `Idempotency-Key` gives the same job.
@@ -47,33 +51,56 @@ async fn create(
     headers: HeaderMap,
     Json(new): Json<NewFineTune>,
 ) -> Result<Json<Job>> {
-    let repetition = Repetition {
-        idempotency_key: headers.get("idempotency-key").map(|key| key.as_bytes().escape_ascii().to_string()),
-        is_client_retry: headers.get("x-stainless-retry-count").is_some_and(|count| count != "0"),
-    };
-    Ok(Json(service.create_fine_tune(&caller, new, &repetition).await?))
+    Ok(Json(service.create_fine_tune(&caller, new, &repetition(&headers)).await?))
 }
 
-/// List jobs, newest first. `metadata[key]=value` keeps those with that pair.
-#[utoipa::path(get, path = "/", params(PageQuery, ("experiment" = Option<String>, Query)),
-    responses((status = OK, body = Page<Job>)))]
+/// Run a command. Sending the request again with the same `Idempotency-Key` gives the same job.
+#[utoipa::path(post, path = "/", params(("Idempotency-Key" = Option<String>, Header)), responses((status = OK, body = Job)))]
+async fn run(
+    State(service): State<Service>,
+    caller: Member,
+    headers: HeaderMap,
+    Json(new): Json<NewCommand>,
+) -> Result<Json<Job>> {
+    Ok(Json(service.create_command(&caller, new, &repetition(&headers)).await?))
+}
+
+fn repetition(headers: &HeaderMap) -> Repetition {
+    Repetition {
+        idempotency_key: headers.get("idempotency-key").map(|key| key.as_bytes().escape_ascii().to_string()),
+        is_client_retry: headers.get("x-stainless-retry-count").is_some_and(|count| count != "0"),
+    }
+}
+
+/// List jobs of every kind, newest first. `metadata[key]=value` keeps those with that pair.
+#[utoipa::path(get, path = "/", params(PageQuery, JobFilter), responses((status = OK, body = Page<Job>)))]
 async fn list(
     State(service): State<Service>,
     caller: Viewer,
     Query(page): Query<PageQuery>,
+    Query(mut filter): Query<JobFilter>,
     Query(pairs): Query<Vec<(String, String)>>,
 ) -> Result<Json<Page<Job>>> {
-    let mut filter = JobFilter::default();
     for (name, value) in pairs {
         if let Some(key) = name.strip_prefix("metadata[").and_then(|rest| rest.strip_suffix(']')) {
             filter.metadata.insert(key.to_owned(), value);
         } else if name == "metadata" {
             filter.without_metadata = value == "null";
-        } else if name == "experiment" {
-            filter.experiment = Some(value);
         }
     }
     Ok(Json(service.list_jobs(&caller, &filter, &page).await?))
+}
+
+/// List fine-tunes, newest first. `metadata[key]=value` keeps those with that pair.
+#[utoipa::path(get, path = "/", params(PageQuery, ("experiment" = Option<String>, Query)), responses((status = OK, body = Page<Job>)))]
+async fn list_fine_tunes(
+    service: State<Service>,
+    caller: Viewer,
+    page: Query<PageQuery>,
+    filter: Query<JobFilter>,
+    pairs: Query<Vec<(String, String)>>,
+) -> Result<Json<Page<Job>>> {
+    list(service, caller, page, Query(JobFilter { kind: Some(JobKind::FineTune), ..filter.0 }), pairs).await
 }
 
 /// Retrieve a job.

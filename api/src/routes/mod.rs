@@ -4,6 +4,7 @@ mod access;
 mod accountability;
 mod clusters;
 mod deployments;
+mod environments;
 mod files;
 mod health;
 mod inference;
@@ -14,6 +15,7 @@ mod models;
 mod secrets;
 mod uploads;
 mod worker;
+mod workspaces;
 
 type Routes = utoipa_axum::router::OpenApiRouter<tunery_service::Service>;
 
@@ -23,6 +25,7 @@ pub fn all() -> Routes {
         .merge(accountability::routes())
         .merge(clusters::routes())
         .merge(deployments::routes())
+        .merge(environments::routes())
         .merge(files::routes())
         .merge(health::routes())
         .merge(inference::routes())
@@ -31,5 +34,6 @@ pub fn all() -> Routes {
         .merge(models::routes())
         .merge(secrets::routes())
         .merge(uploads::routes())
+        .merge(workspaces::routes())
         .nest("/worker/v1", worker::routes())
 }

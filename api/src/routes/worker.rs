@@ -1,5 +1,7 @@
 //! The routes that a worker dials, with its cluster's token.
 
+use std::collections::BTreeMap;
+
 use axum::{
     Extension,
     body::Body,
@@ -9,6 +11,7 @@ use axum::{
 use tunery_protocol::{
     content::{Content, Sha256},
     run_folder::Manifest,
+    secret::Secret,
     site::Inventory,
     worker::{Brief, Delivery, Ending, Identity, Progress, Receipt, SyncRequest, SyncResponse, UploadResult},
 };
@@ -23,7 +26,8 @@ use crate::{
     transfer::{self, Binary},
 };
 
-const REPORT_BYTES: usize = 32 << 20;
+/// Enough for an ending that lists as many outputs as a worker collects.
+const REPORT_BYTES: usize = 128 << 20;
 
 pub fn routes() -> Routes {
     Routes::new()
@@ -38,6 +42,8 @@ pub fn routes() -> Routes {
         .routes(routes!(upload))
         .routes(routes!(download))
         .routes(routes!(download_base_model))
+        .routes(routes!(download_snapshot))
+        .routes(routes!(secrets))
         .routes(routes!(tunnel))
         .routes(routes!(begin_checkpoint_upload))
         .routes(routes!(upload_checkpoint_file))
@@ -143,21 +149,42 @@ async fn download(
     State(service): State<Service>,
     worker: ClusterWorker,
     ids: Path<(String, Sha256)>,
-) -> Result<Body> {
+) -> Result<Response> {
     let (id, sha256) = ids.0;
-    Ok(Body::from_stream(service.open_attempt_input(&worker.0, &id, &sha256).await?))
+    Ok(transfer::opaque(service.open_attempt_input(&worker.0, &id, &sha256).await?))
 }
 
-/// Download a file of an attempt's base model, where only the service may read that.
-#[utoipa::path(get, path = "/attempts/{id}/base_model/{*path}", params(("id" = String, Path), ("path" = String, Path)),
+/// Download a file of one of an attempt's base models, where only the service may read that.
+#[utoipa::path(get, path = "/attempts/{id}/base_models/{index}/{*path}",
+    params(("id" = String, Path), ("index" = u32, Path), ("path" = String, Path)),
     responses((status = OK, body = Binary, content_type = "application/octet-stream")))]
 async fn download_base_model(
     State(service): State<Service>,
     worker: ClusterWorker,
-    ids: Path<(String, String)>,
-) -> Result<Body> {
-    let (id, path) = ids.0;
-    Ok(Body::from_stream(service.open_attempt_base_file(&worker.0, &id, &path).await?))
+    ids: Path<(String, usize, String)>,
+) -> Result<Response> {
+    let (id, index, path) = ids.0;
+    Ok(transfer::opaque(service.open_attempt_base_file(&worker.0, &id, index, &path).await?))
+}
+
+/// Download the snapshot that a command runs, as a tar archive.
+#[utoipa::path(get, path = "/attempts/{id}/snapshot", responses((status = OK, body = Binary, content_type = "application/octet-stream")))]
+async fn download_snapshot(
+    State(service): State<Service>,
+    worker: ClusterWorker,
+    Path(id): Path<String>,
+) -> Result<Response> {
+    Ok(transfer::opaque(service.open_attempt_snapshot(&worker.0, &id).await?))
+}
+
+/// Learn the values of a command's secret variables.
+#[utoipa::path(get, path = "/attempts/{id}/secrets", responses((status = OK, body = BTreeMap<String, String>)))]
+async fn secrets(
+    State(service): State<Service>,
+    worker: ClusterWorker,
+    Path(id): Path<String>,
+) -> Result<Json<BTreeMap<String, Secret>>> {
+    Ok(Json(service.attempt_secrets(&worker.0, &id).await?))
 }
 
 /// Turn this connection into a tunnel, through which the gateway reaches the cluster's replicas.

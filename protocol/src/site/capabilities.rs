@@ -4,6 +4,7 @@ use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
 use super::{Priority, Resources, SlurmWord};
+use crate::content::RelativePath;
 
 /// What the cluster's profile allows.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, ToSchema)]
@@ -20,6 +21,8 @@ pub struct Capabilities {
     /// Where jobs may go. If there are none, jobs may name any partition.
     pub shapes: Vec<Shape>,
     pub readable_folders: Vec<String>,
+    /// Whether a command may bring a container image.
+    pub runs_images: bool,
     /// The largest adapter that its engine for language models takes, if there is a limit.
     pub max_lora_rank: Option<u32>,
 }
@@ -65,6 +68,13 @@ fn within(place: &str, limits: &[(&'static str, Option<u32>, Option<u32>)]) -> R
 }
 
 impl Capabilities {
+    /// By the name alone. Only the worker can see where links lead.
+    pub fn lists(&self, path: &str) -> bool {
+        let is_plain =
+            path.strip_prefix('/').is_some_and(|rest| RelativePath::try_from(rest.to_owned()).is_ok());
+        is_plain && self.readable_folders.iter().any(|root| std::path::Path::new(path).starts_with(root))
+    }
+
     /// Fills in the number of GPUs, and gives the index of the shape that the request goes to.
     pub fn fit(&self, asked: &mut Resources, priority: Priority) -> Result<Option<usize>, Misfit> {
         let named = self.shapes.iter().find(|shape| Some(&shape.partition) == asked.partition.as_ref());

@@ -21,6 +21,7 @@ struct Row {
     id: SlurmWord,
     owner_id: SlurmWord,
     kind: AttemptKind,
+    own_code: bool,
     state: AttemptState,
     priority: Priority,
     stop: Option<StopRequest>,
@@ -56,8 +57,10 @@ impl Service {
 
     async fn desired(&self, cluster: &Cluster) -> Result<Desired> {
         let attempts: Vec<Row> = sqlx::query_as(
-            "SELECT id, coalesce(job_id, deployment_id) AS owner_id, kind, state, priority, stop, saves_asked, saved_step
-             FROM attempts WHERE cluster_id = $1 AND state <> 'ended' AND state <> 'waiting' ORDER BY priority DESC, 2",
+            "SELECT a.id, coalesce(job_id, deployment_id) AS owner_id, a.kind, state, a.priority, stop, saves_asked, saved_step,
+                    j.kind = 'command' IS TRUE AS own_code
+             FROM attempts a LEFT JOIN jobs j ON j.id = job_id
+             WHERE a.cluster_id = $1 AND state <> 'ended' AND state <> 'waiting' ORDER BY a.priority DESC, arrival, 2",
         )
         .bind(&cluster.id)
         .fetch_all(self.db())
@@ -82,6 +85,7 @@ impl Service {
             owner_id: row.owner_id,
             prepares: row.kind == AttemptKind::Prepare,
             serves: row.kind == AttemptKind::Serve,
+            own_code: row.own_code,
             priority: row.priority,
             submitted: row.state >= AttemptState::Submitted,
             stop: row.stop,

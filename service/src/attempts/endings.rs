@@ -27,7 +27,11 @@ impl Service {
         let results = match (&attempt.job_id, attempt.kind, ending.outcome) {
             (Some(job_id), AttemptKind::Run, Outcome::Completed) => {
                 self.await_stored_checkpoints(worker, job_id).await?;
-                Some(self.store_metrics_csv(&attempt.project_id, job_id).await?)
+                let is_fine_tune = sqlx::query_scalar("SELECT kind = 'fine_tune' FROM jobs WHERE id = $1");
+                match is_fine_tune.bind(job_id).fetch_one(self.db()).await? {
+                    true => Some(self.store_metrics_csv(&attempt.project_id, job_id).await?),
+                    false => None,
+                }
             }
             _ => None,
         };
@@ -72,13 +76,14 @@ impl Database {
             serving::scaling::note_ending(&mut tx, id).await?;
         }
         if let Some(mut job) = job {
-            let completed = ending.outcome == Outcome::Completed;
-            ending.artifacts.retain(|file| completed || file.path.as_str().starts_with("logs/"));
+            let with_outputs =
+                ending.collected && (ending.outcome == Outcome::Completed || job.spec.is_command());
+            ending.artifacts.retain(|file| with_outputs || file.path.as_str().starts_with("logs/"));
             let mut files = StoredFiles::verify(&mut tx, &attempt.project_id, &ending.artifacts).await?;
             for path in files.paths.iter_mut().filter(|path| path.starts_with("logs/")) {
                 path.insert_str("logs/".len(), &format!("attempt-{}/", attempt.number));
             }
-            job.add_artifacts(&mut tx, &files).await?;
+            job.add_artifacts(&mut tx, &files, with_outputs).await?;
             if !job.status.is_final() {
                 let ended =
                     Ended { kind: attempt.kind, ending, saved: attempt.saved_step.is_some(), found_bad_node };

@@ -50,7 +50,7 @@ pub enum AttemptState {
     Assigned,
     Submitted,
     Running,
-    /// It has completed and freed its nodes, and its results are being uploaded.
+    /// It has freed its nodes, and its results are being uploaded.
     Collecting,
     Ended,
 }
@@ -106,8 +106,8 @@ pub(crate) struct NewAttempt<'a> {
 /// The caller holds the owner's row lock. Only training, what holds a GPU and what is delayed waits in the queue.
 pub(crate) async fn queue(tx: &mut Transaction, new: NewAttempt<'_>) -> Result<String> {
     let kind = match new.work {
-        Work::Prepare { .. } => AttemptKind::Prepare,
-        Work::Train { .. } => AttemptKind::Run,
+        Work::Prepare { .. } | Work::Build { .. } => AttemptKind::Prepare,
+        Work::Train { .. } | Work::Command { .. } => AttemptKind::Run,
         Work::Serve { .. } => AttemptKind::Serve,
     };
     let waits = kind == AttemptKind::Run || new.resources.gpus() > 0 || !new.delay.is_zero();

@@ -27,6 +27,7 @@ const CREDIBLE_WAIT: TimeDelta = TimeDelta::days(60);
 impl Service {
     pub async fn report_progress(&self, worker: &Worker, id: &str, progress: Progress) -> Result<()> {
         let Locked { mut tx, attempt, job } = self.database.lock_attempt(worker, id).await?;
+        let is_command = job.as_ref().is_some_and(|job| job.spec.is_command());
         let training = job.filter(|job| !job.status.is_final() && attempt.kind == AttemptKind::Run);
         // A restarted worker repeats itself, so a report of an earlier phase changes nothing.
         match (progress, attempt.state) {
@@ -71,14 +72,13 @@ impl Service {
                 .bind(Timestamp::reported(allocated_at))
                 .execute(&mut *tx)
                 .await?;
-                let preparing = attempt.kind == AttemptKind::Prepare;
-                describe(
-                    &mut tx,
-                    id,
-                    if preparing { "Preparing the data." } else { "Loading the model." },
-                    false,
-                )
-                .await?;
+                let detail = match (attempt.kind == AttemptKind::Prepare, is_command) {
+                    (true, false) => "Preparing the data.",
+                    (true, true) => "Building its environment.",
+                    (false, false) => "Loading the model.",
+                    (false, true) => "Running.",
+                };
+                describe(&mut tx, id, detail, false).await?;
                 if let Some(mut job) = training {
                     job.mark_running(&mut tx, &nodes).await?;
                 }
@@ -98,7 +98,7 @@ impl Service {
                     .bind(id)
                     .execute(&mut *tx)
                     .await?;
-                describe(&mut tx, id, "Training is done, and the results are being uploaded.", false).await?;
+                describe(&mut tx, id, "Its results are being uploaded.", false).await?;
                 changes::announce(&mut *tx, Topic::Attempts).await?;
             }
             _ => {}

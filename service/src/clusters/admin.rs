@@ -4,7 +4,7 @@ use serde::Deserialize;
 use tunery_protocol::{content::Sha256, secret::Secret};
 use utoipa::ToSchema;
 
-use super::ClusterView;
+use super::{ClusterView, sharing::Sharing};
 use crate::{
     Database, Error, Result,
     access::DEFAULT_PROJECT,
@@ -40,6 +40,11 @@ pub struct ClusterChanges {
     pub maintenance: Option<Option<String>>,
     /// Nodes that failed a health check and may be used again at once.
     pub readmit_nodes: Vec<String>,
+    /// Turning it off refuses new command jobs. Those that exist go on.
+    pub allow_own_code: Option<bool>,
+    /// Every project that will have the cluster. It confirms that they may read one another's data there, and is
+    /// needed to allow own code, and to grant a cluster that allows it.
+    pub shared_by: Option<Vec<String>>,
 }
 
 impl Database {
@@ -93,7 +98,12 @@ impl Database {
             self.project_ids(&changes.grant, "grant").await?,
             self.project_ids(&changes.revoke, "revoke").await?,
         );
+        let confirmed = match &changes.shared_by {
+            Some(names) => Some(self.project_ids(names, "shared_by").await?),
+            None => None,
+        };
         let mut tx = self.0.begin().await?;
+        let before = Sharing::lock(&mut tx, &id).await?;
         for (statement, names) in [
             (
                 "INSERT INTO cluster_grants SELECT DISTINCT $1, unnest($2::text[]) ON CONFLICT DO NOTHING",
@@ -108,15 +118,17 @@ impl Database {
             sqlx::query("UPDATE clusters SET is_default = false WHERE is_default").execute(&mut *tx).await?;
         }
         sqlx::query(
-            "UPDATE clusters SET is_default = coalesce($2, is_default),
+            "UPDATE clusters SET is_default = coalesce($2, is_default), own_code = coalesce($5, own_code),
                  maintenance = CASE WHEN $3 THEN $4 ELSE maintenance END WHERE id = $1",
         )
         .bind(&id)
         .bind(changes.is_default)
         .bind(changes.maintenance.is_some())
         .bind(changes.maintenance.flatten())
+        .bind(changes.allow_own_code)
         .execute(&mut *tx)
         .await?;
+        Sharing::lock(&mut tx, &id).await?.require_confirmed(&before, confirmed)?;
         changes::announce(&mut *tx, Topic::Attempts).await?;
         tx.commit().await?;
         self.view_cluster(None, &id).await

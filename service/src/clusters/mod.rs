@@ -1,6 +1,7 @@
 //! Clusters, as far as jobs must know them: which a project may use, what fits, and what stands in the way.
 
 mod admin;
+mod sharing;
 mod view;
 mod workers;
 
@@ -16,12 +17,14 @@ pub use self::{
     view::ClusterView,
     workers::Worker,
 };
-use crate::{Database, Error, Result, Transaction, access::Caller, text, wire::Timestamp};
+use crate::{Database, Error, RefusalKind, Result, Transaction, access::Caller, text, wire::Timestamp};
 
 #[derive(Debug, FromRow)]
 pub(crate) struct Cluster {
     pub id: String,
     pub name: String,
+    embedded: bool,
+    own_code: bool,
     #[sqlx(json(nullable))]
     pub capabilities: Option<Capabilities>,
     #[sqlx(flatten)]
@@ -61,7 +64,8 @@ impl Condition {
 macro_rules! select_clusters {
     ($rest:literal) => {
         concat!(
-            "SELECT id, name, capabilities, last_seen_at, maintenance, nullif(inventory->'trouble', 'null') AS trouble
+            "SELECT id, name, embedded, own_code, capabilities, last_seen_at, maintenance,
+                    nullif(inventory->'trouble', 'null') AS trouble
              FROM clusters ",
             $rest
         )
@@ -77,6 +81,28 @@ impl Cluster {
             return Err(Error::invalid_value(&format!("compute.{}", misfit.field), problem));
         }
         Ok(resources)
+    }
+
+    /// Own code can read all that the cluster's Unix account can, other projects' data included.
+    pub fn admit_own_code(&self, caller: &Caller) -> Result<()> {
+        let name = &self.name;
+        let message = match self.embedded {
+            _ if allows_own_code(self.embedded, self.own_code, caller.instance_admin) => return Ok(()),
+            true => format!(
+                "The cluster {name} runs as the service itself, so only instance admins may run their own code there. Ask one for a cluster with a worker of its own."
+            ),
+            false => format!(
+                "The cluster {name} does not allow own code. Ask an instance admin to run `tuneryd admin allow-own-code {name}`."
+            ),
+        };
+        Err(Error::refused(RefusalKind::Forbidden, "own_code_not_allowed", message).about("compute.cluster"))
+    }
+
+    pub fn require_listed(&self, path: &str, code: &'static str) -> Result<()> {
+        if self.capabilities.as_ref().is_some_and(|offer| offer.lists(path.trim_end_matches('/'))) {
+            return Ok(());
+        }
+        Err(not_listed(path, code))
     }
 
     /// Refuses an adapter that the cluster could train but not serve.
@@ -97,6 +123,17 @@ impl Cluster {
     pub async fn load(db: impl PgExecutor<'_>, id: &str) -> Result<Self> {
         Ok(sqlx::query_as(select_clusters!("WHERE id = $1")).bind(id).fetch_one(db).await?)
     }
+}
+
+fn allows_own_code(embedded: bool, turned_on: bool, instance_admin: bool) -> bool {
+    if embedded { instance_admin } else { turned_on }
+}
+
+pub(crate) fn not_listed(path: &str, code: &'static str) -> Error {
+    let message = format!(
+        "{path} is not in a folder that the cluster lists. GET /v1/clusters shows its `readable_folders`; the operator can add one."
+    );
+    Error::not_found(code, message)
 }
 
 /// True unless it failed before in the last day. A node that keeps failing points to the check itself.

@@ -25,6 +25,8 @@ pub struct ClusterView {
     pub object: ClusterTag,
     pub name: String,
     pub is_default: bool,
+    /// Whether this caller may run command jobs on it.
+    pub allows_own_code: bool,
     pub status: ClusterStatus,
     /// Why it takes no new work, if it does not.
     pub status_detail: Option<String>,
@@ -73,6 +75,8 @@ struct Row {
     id: String,
     name: String,
     is_default: bool,
+    embedded: bool,
+    own_code: bool,
     capabilities: Option<Json<Capabilities>>,
     inventory: Json<Inventory>,
     #[sqlx(flatten)]
@@ -108,6 +112,7 @@ impl From<Row> for ClusterView {
             object: ClusterTag::Tag,
             name: row.name,
             is_default: row.is_default,
+            allows_own_code: super::allows_own_code(row.embedded, row.own_code, row.projects.is_some()),
             capabilities,
             gpus: nodes.iter().map(|node| node.gpus).sum(),
             free_gpus: nodes.iter().map(|node| node.free_gpus).sum(),

@@ -156,6 +156,15 @@ impl FileRow {
         }
     }
 
+    /// False while they are on their way, and an error if they will never come.
+    pub fn has_bytes(&self) -> Result<bool> {
+        if self.blob_id.is_none() && self.status == FileStatus::Error {
+            Err(self.not_ready())
+        } else {
+            Ok(self.blob_id.is_some())
+        }
+    }
+
     fn not_ready(&self) -> Error {
         match &self.status_details {
             Some(why) => Error::conflict("file_unusable", format!("{}: {why}", self.id)),

@@ -10,7 +10,7 @@ use sqlx::types::Json;
 use tunery_datasets::{Layout, Severity, Split};
 use tunery_protocol::{fine_tune::MethodType, run_folder::Level};
 
-use super::{FineTune, JobRow, PICTURES, TRAINING, VALIDATION};
+use super::{FineTune, JobRow, PICTURES, Spec, TRAINING, VALIDATION};
 use crate::{
     Error, Refusal, Result, Service, Transaction,
     blobs::Blob,
@@ -111,12 +111,16 @@ fn method_for(layout: Layout) -> MethodType {
 impl Service {
     pub(crate) async fn admit_job(&self, id: &str) -> Result<Status> {
         let mut tx = self.db().begin().await?;
-        let job = JobRow::lock(&mut tx, id).await?;
+        let mut job = JobRow::lock(&mut tx, id).await?;
         if !job.awaits_admission(&mut tx).await? {
             return Ok(Status::Done);
         }
-        let Some(Datasets { training, validation }) =
-            Datasets::load(&mut tx, &job.project_id, &job.spec).await?
+        if job.spec.is_command() {
+            let status = job.admit_command(&mut tx).await?;
+            return Ok(tx.commit().await.map(|()| status)?);
+        }
+        let spec = job.fine_tune()?;
+        let Some(Datasets { training, validation }) = Datasets::load(&mut tx, &job.project_id, spec).await?
         else {
             return Ok(Status::NotYet);
         };
@@ -141,7 +145,7 @@ impl Service {
                 notes.push((Level::Warn, format!("{shared} of {all} {warning}")));
             }
             validation_records = Some(validation.records);
-        } else if job.spec.hold_out
+        } else if spec.hold_out
             && let Some((split, kept, held)) = self.hold_out(&job, &training_records).await?
         {
             let message = format!(
@@ -152,7 +156,7 @@ impl Service {
             (training_records, validation_records) = (kept, Some(held));
         }
 
-        if job.spec.choices.early_stopping_patience.is_some() && validation_records.is_none() {
+        if spec.choices.early_stopping_patience.is_some() && validation_records.is_none() {
             let problem = "the training file is too small to hold records out; give a `validation_file`";
             return Err(Error::invalid_value("early_stopping_patience", problem));
         }
@@ -160,26 +164,23 @@ impl Service {
         let mut tx = self.db().begin().await?;
         let mut job = JobRow::lock(&mut tx, id).await?;
         if job.awaits_admission(&mut tx).await? {
-            let spec = &mut job.spec;
-            spec.hyperparameters.get_or_insert_with(|| spec.choices.resolve(spec.method, training.examples));
+            if let Spec::FineTune(own) = &mut job.spec {
+                own.hyperparameters
+                    .get_or_insert_with(|| spec.choices.resolve(spec.method, training.examples));
+            }
             sqlx::query("UPDATE jobs SET spec = $2 WHERE id = $1")
                 .bind(id)
-                .bind(Json(&spec))
+                .bind(Json(&job.spec))
                 .execute(&mut *tx)
                 .await?;
-            job.set_input(&mut tx, TRAINING, &job.spec.training_file, Some(&training_records)).await?;
+            job.set_input(&mut tx, TRAINING, &spec.training_file, Some(&training_records)).await?;
             if let Some(records) = &validation_records {
-                let file_id = job.spec.validation_file.as_ref().unwrap_or(&job.spec.training_file);
+                let file_id = spec.validation_file.as_ref().unwrap_or(&spec.training_file);
                 job.set_input(&mut tx, VALIDATION, file_id, Some(records)).await?;
             }
             for blob in &pictures {
-                job.set_input(
-                    &mut tx,
-                    &format!("{PICTURES}{}", blob.id),
-                    &job.spec.training_file,
-                    Some(blob),
-                )
-                .await?;
+                job.set_input(&mut tx, &format!("{PICTURES}{}", blob.id), &spec.training_file, Some(blob))
+                    .await?;
             }
             for (level, message) in notes {
                 job.note(&mut tx, level, &message).await?;
@@ -201,7 +202,7 @@ impl Service {
 
     async fn hold_out(&self, job: &JobRow, records: &Blob) -> Result<Option<(Split, Blob, Blob)>> {
         let (all, kept, held) = (self.spool_blob(records).await?, self.scratch()?, self.scratch()?);
-        let (seed, scratch) = (job.spec.seed.into(), self.settings.scratch_dir.clone());
+        let (seed, scratch) = (job.fine_tune()?.seed.into(), self.settings.scratch_dir.clone());
         let splitting = move || -> std::io::Result<Option<(Split, Scratch, Scratch)>> {
             let mut writers = [&kept.0, &held.0].map(|file| BufWriter::with_capacity(BUFFER_BYTES, file));
             let [training, validation] = &mut writers;

@@ -10,13 +10,15 @@ use tunery_protocol::{
 };
 use utoipa::ToSchema;
 
-use super::{JobRow, JobStatus, request::Compute, view::Job};
+use super::{JobRow, JobStatus, Spec, request::Compute, view::Job};
 use crate::{
     Error, Result, Service, Transaction,
     access::Caller,
     attempts,
     changes::{self, Topic},
+    chores,
     clusters::Cluster,
+    error::on_constraint,
     quotas::Quota,
     text,
     wire::Deleted,
@@ -131,6 +133,11 @@ impl Service {
         job.require_live("resume")?;
         match (job.paused_by, compute) {
             (Some(Cause::Pause), compute) => {
+                if let Spec::Command(spec) = &job.spec {
+                    let own = Cluster::load(&mut *tx, &job.cluster_id).await?;
+                    let cluster = moved_to.as_ref().unwrap_or(&own);
+                    cluster.admit_own_code(caller).and_then(|()| spec.check_place(cluster))?;
+                }
                 if let Some(compute) = compute {
                     let cluster = match moved_to {
                         Some(cluster) => cluster,
@@ -148,7 +155,7 @@ impl Service {
                 }
                 job.set_status(
                     &mut tx,
-                    if job.is_prepared { JobStatus::Queued } else { JobStatus::ValidatingFiles },
+                    if job.is_prepared { JobStatus::Queued } else { job.spec.first_status() },
                     None,
                 )
                 .await?;
@@ -156,6 +163,7 @@ impl Service {
                 if !job.has_live_attempt(&mut tx).await? && !job.awaits_admission(&mut tx).await? {
                     job.queue_next(&mut tx, Duration::ZERO).await?;
                 }
+                chores::wake(&mut tx, chores::Kind::AdmitJob, std::slice::from_ref(&job.id)).await?;
             }
             (Some(_), _) => {
                 let message = "The project's GPU-hour budget is spent. The job goes on by itself once an instance admin raises it.";
@@ -215,9 +223,17 @@ impl Service {
             "DELETE FROM chores WHERE subject_id = $1",
             "DELETE FROM jobs WHERE id = $1",
         ] {
-            sqlx::query(statement).bind(id).execute(&mut *tx).await?;
+            let awaited = Error::conflict(
+                "job_in_use",
+                "Another job has yet to take this one's output. Wait for that one, or cancel it.",
+            );
+            sqlx::query(statement)
+                .bind(id)
+                .execute(&mut *tx)
+                .await
+                .map_err(on_constraint("job_is_awaited", awaited))?;
         }
         tx.commit().await?;
-        Ok(Deleted::new("fine_tuning.job", id))
+        Ok(Deleted::new(if job.spec.is_command() { "job" } else { "fine_tuning.job" }, id))
     }
 }

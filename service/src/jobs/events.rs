@@ -112,7 +112,7 @@ pub(super) struct EntryRow {
 }
 
 fn id_prefix(job_id: &str) -> String {
-    format!("ftevent-{}-", job_id.trim_start_matches("ftjob-"))
+    format!("ftevent-{}-", job_id.split_once('-').map_or(job_id, |(_, own)| own))
 }
 
 pub(super) fn entry_id(job_id: &str, number: i64) -> String {

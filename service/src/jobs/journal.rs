@@ -86,12 +86,17 @@ impl Entry {
 
 pub fn describe_step(step: i64, values: &Metrics) -> String {
     let total = values.get("total_steps").map(|total| format!("/{total}")).unwrap_or_default();
-    let losses = [("train_loss", "training loss"), ("full_valid_loss", "full validation loss")];
+    let losses =
+        [("train_loss", "training loss"), ("loss", "loss"), ("full_valid_loss", "full validation loss")];
     let losses: Vec<_> = losses
         .iter()
         .filter_map(|(key, name)| Some(format!("{name}={:.4}", values.get(*key)?.as_f64()?)))
         .collect();
-    format!("Step {step}{total}: {}", losses.join(", "))
+    if losses.is_empty() {
+        format!("Step {step}{total}.")
+    } else {
+        format!("Step {step}{total}: {}", losses.join(", "))
+    }
 }
 
 impl JobRow {

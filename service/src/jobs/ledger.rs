@@ -130,12 +130,13 @@ fn interruptions(attempts: &[Row]) -> Vec<Interruption> {
 impl Service {
     pub async fn ledger(&self, caller: &Caller, job_id: &str) -> Result<Ledger> {
         let job = self.get_job(caller, job_id).await?;
+ let job = job.common();
         let query = sqlx::query_as("SELECT * FROM attempts WHERE job_id = $1 ORDER BY number");
         let attempts: Vec<Row> = query.bind(job_id).fetch_all(self.db()).await?;
         Ok(Ledger {
             object: LedgerTag::Tag,
             seconds: tally(&attempts, job.created_at.0, job.finished_at.unwrap_or(Timestamp::now()).0),
-            job_id: job.id,
+            job_id: job.id.clone(),
             gpu_hours: job.gpu_hours,
             interruptions: interruptions(&attempts),
         })

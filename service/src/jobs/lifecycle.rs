@@ -10,18 +10,19 @@ use sqlx::types::Json;
 use tunery_protocol::{
     run_folder::{Cause, Level, Outcome},
     site::Resources,
-    worker::{Ending, Work},
+    worker::Ending,
 };
 use tunery_queue::Suspension;
 
 use super::{
-    JobError, JobRow, JobStatus,
+    JobError, JobRow, JobStatus, Spec,
     retry::{self, Record, Sequel},
 };
 use crate::{
     Error, Result, Transaction,
     attempts::{self, AttemptKind, NewAttempt, Owner},
     blobs::{Blob, StoredFiles},
+    chores,
     clusters::Cluster,
     quotas::Quota,
     text,
@@ -37,7 +38,7 @@ pub(crate) struct Ended {
 }
 
 impl JobRow {
-    /// Training, if the job's cluster is known to have the tokenized data, and otherwise preparation.
+    /// A run, if the job's cluster is known to have its tokenized data or its environment, and otherwise preparation.
     pub(super) async fn queue_next(&mut self, tx: &mut Transaction, delay: Duration) -> Result<()> {
         if self.paused_by == Some(Cause::Pause) && self.is_prepared {
             return Ok(());
@@ -50,27 +51,15 @@ impl JobRow {
         .bind(&self.cluster_id)
         .fetch_optional(&mut **tx)
         .await?;
-        let preparation = self.preparation(tx).await?;
         let (work, resources, detail) = if has_data == Some(true) {
             match self.fit(tx).await {
                 Err(Error::Refused(why)) => return self.fail(tx, why.into()).await,
                 fitted => fitted?,
             }
-            (
-                self.training(tx, preparation).await?,
-                self.resources.clone(),
-                "Waiting for its turn on the cluster.",
-            )
+            (self.work_to_run(tx).await?, self.resources.clone(), "Waiting for its turn on the cluster.")
         } else {
-            let (hyperparameters, resources) = (self.hyperparameters()?.clone(), self.resources.clone());
-            let work = Work::Prepare {
-                preparation,
-                hyperparameters,
-                resources,
-                merge_weights: self.spec.extras.merge_weights,
-                rehearse: self.spec.dry_run,
-            };
-            (work, Resources::one_node(0), "Waiting to prepare the data.")
+            let (work, detail) = self.work_to_prepare(tx).await?;
+            (work, Resources::one_node(0), detail)
         };
         if self.is_prepared && self.status != JobStatus::Paused {
             self.set_status(tx, JobStatus::Queued, None).await?;
@@ -113,8 +102,7 @@ impl JobRow {
         let detail = match paused_by {
             Some(Cause::Budget) => "Paused: the project's GPU-hour budget for this month is spent.",
             Some(_) => "Paused. Resuming it goes on from its newest checkpoint.",
-            None if status == JobStatus::ValidatingFiles => "Reading the dataset.",
-            None => "",
+            None => status.detail(),
         };
         let update =
             sqlx::query("UPDATE jobs SET status = $2, paused_by = $3, status_detail = $4 WHERE id = $1");
@@ -158,10 +146,11 @@ impl JobRow {
         if self.status == JobStatus::Queued {
             self.set_status(tx, JobStatus::Running, None).await?;
         }
-        self.note(tx, Level::Info, &format!("Training started on {}.", nodes.join(", "))).await
+        let what = if self.spec.is_command() { "The command" } else { "Training" };
+        self.note(tx, Level::Info, &format!("{what} started on {}.", nodes.join(", "))).await
     }
 
-    /// What follows the end of the job's current attempt. `results` is the metrics CSV of a completed run.
+    /// What follows the end of the job's current attempt. `results` is the metrics CSV of a fine-tune that completed.
     pub async fn go_on(
         &mut self,
         tx: &mut Transaction,
@@ -179,6 +168,9 @@ impl JobRow {
             );
             self.note(tx, Level::Warn, &said).await?;
         }
+        if let (Spec::Command(spec), AttemptKind::Prepare) = (&self.spec, ended.kind) {
+            spec.note_build(tx, &self.id, &ended.ending).await?;
+        }
         if let Some(preflight) = ended.ending.preflight.take().filter(|_| !self.is_prepared) {
             let refusal = self.accept_preflight(tx, preflight, ended.ending.base_revision.take()).await?;
             if let Some(error) = refusal {
@@ -189,7 +181,10 @@ impl JobRow {
             (Outcome::Completed, Some(results)) => {
                 return self.succeed(tx, files, results, &ended.ending.samples).await;
             }
-            (Outcome::Completed, None) if self.spec.dry_run => {
+            (Outcome::Completed, None) if ended.kind == AttemptKind::Run => {
+                return self.finish(tx, JobStatus::Succeeded, "The job succeeded.").await;
+            }
+            (Outcome::Completed, None) if self.spec.is_dry_run() => {
                 return self.finish(tx, JobStatus::Succeeded, "The dry run is done; see `preflight`.").await;
             }
             (Outcome::Completed, None) => return self.queue_next(tx, Duration::ZERO).await,
@@ -205,6 +200,7 @@ impl JobRow {
             memory_level: self.memory_level,
             is_prepared: self.is_prepared,
             has_trained: self.highest_step >= 0,
+            is_command: self.spec.is_command(),
         };
         let (record, wait, said) = match retry::judge(&ended, record, first_wait) {
             Sequel::Again { record, wait, said } => (record, wait, said),
@@ -253,6 +249,9 @@ impl JobRow {
         .execute(&mut **tx)
         .await?;
         self.review_checkpoints(tx).await?;
+        let awaiting = sqlx::query_scalar("SELECT DISTINCT job_id FROM job_inputs WHERE source_job_id = $1");
+        let awaiting: Vec<String> = awaiting.bind(&self.id).fetch_all(&mut **tx).await?;
+        chores::wake(tx, chores::Kind::AdmitJob, &awaiting).await?;
         tracing::info!(job = self.id, ?status, "a job ended");
         self.note(tx, if status == JobStatus::Failed { Level::Error } else { Level::Info }, detail).await
     }

@@ -2,8 +2,9 @@
 
 mod admission;
 pub mod checkpoints;
+pub mod commands;
 pub mod control;
-pub mod create;
+mod create;
 mod defaults;
 pub mod events;
 pub mod hyperparameters;
@@ -15,6 +16,7 @@ pub mod request;
 pub mod results;
 mod retry;
 pub mod stream;
+pub mod submission;
 pub mod view;
 mod work;
 
@@ -29,8 +31,8 @@ use tunery_protocol::{
 };
 use utoipa::ToSchema;
 
-use self::hyperparameters::Choices;
 pub(crate) use self::lifecycle::Ended;
+use self::{commands::CommandSpec, hyperparameters::Choices};
 use crate::{Error, Refusal, Result, Transaction, access::Caller};
 
 const TRAINING: &str = "training_file";
@@ -38,7 +40,15 @@ const VALIDATION: &str = "validation_file";
 /// Begins the names of the inputs that hold the records' pictures.
 const PICTURES: &str = "pictures/";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, ToSchema, sqlx::Type)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, sqlx::Type)]
+#[serde(rename_all = "snake_case")]
+#[sqlx(type_name = "text", rename_all = "snake_case")]
+pub enum JobKind {
+    FineTune,
+    Command,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema, sqlx::Type)]
 #[serde(rename_all = "snake_case")]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
 pub enum JobStatus {
@@ -54,6 +64,11 @@ pub enum JobStatus {
 impl JobStatus {
     pub fn is_final(self) -> bool {
         matches!(self, Self::Succeeded | Self::Failed | Self::Cancelled)
+    }
+
+    /// What a job with no live attempt is doing.
+    fn detail(self) -> &'static str {
+        if self == Self::ValidatingFiles { "Reading the dataset." } else { "Checking its inputs." }
     }
 }
 
@@ -97,6 +112,31 @@ pub(crate) struct FineTune {
     hyperparameters: Option<Hyperparameters>,
 }
 
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(tag = "kind", rename_all = "snake_case")]
+pub(crate) enum Spec {
+    FineTune(Box<FineTune>),
+    Command(Box<CommandSpec>),
+}
+
+impl Spec {
+    pub fn is_command(&self) -> bool {
+        matches!(self, Self::Command(_))
+    }
+
+    fn is_dry_run(&self) -> bool {
+        match self {
+            Self::FineTune(spec) => spec.dry_run,
+            Self::Command(spec) => spec.settings.dry_run,
+        }
+    }
+
+    /// The status until it is prepared.
+    fn first_status(&self) -> JobStatus {
+        if self.is_command() { JobStatus::Queued } else { JobStatus::ValidatingFiles }
+    }
+}
+
 #[derive(FromRow)]
 pub(crate) struct JobRow {
     pub id: String,
@@ -104,7 +144,7 @@ pub(crate) struct JobRow {
     pub cluster_id: String,
     pub status: JobStatus,
     #[sqlx(json)]
-    pub spec: FineTune,
+    pub spec: Spec,
     #[sqlx(json)]
     resources: Resources,
     priority: Priority,
@@ -127,8 +167,24 @@ impl JobRow {
         .ok_or_else(|| no_such_job(id))
     }
 
-    pub fn hyperparameters(&self) -> Result<&Hyperparameters> {
-        Ok(self.spec.hyperparameters.as_ref().context("an admitted job has hyperparameters")?)
+    fn fine_tune(&self) -> Result<&FineTune> {
+        match &self.spec {
+            Spec::FineTune(spec) => Ok(spec),
+            Spec::Command(_) => Err(anyhow::anyhow!("{} is no fine-tune", self.id).into()),
+        }
+    }
+
+    fn command(&self) -> Result<&CommandSpec> {
+        match &self.spec {
+            Spec::Command(spec) => Ok(spec),
+            Spec::FineTune(_) => Err(anyhow::anyhow!("{} is no command", self.id).into()),
+        }
+    }
+}
+
+impl FineTune {
+    fn hyperparameters(&self) -> Result<&Hyperparameters> {
+        Ok(self.hyperparameters.as_ref().context("an admitted job has hyperparameters")?)
     }
 }
 

@@ -40,7 +40,8 @@ impl Service {
     ) -> Result<Origin> {
         if let Some(id) = &new.from_checkpoint {
             let found: Option<(Json<FineTune>, bool)> = sqlx::query_as(
-                "SELECT spec, stored FROM checkpoints c JOIN jobs j ON j.id = c.job_id WHERE project_id = $1 AND c.id = $2",
+                "SELECT spec, stored FROM checkpoints c JOIN jobs j ON j.id = c.job_id
+                 WHERE project_id = $1 AND c.id = $2 AND kind = 'fine_tune'",
             )
             .bind(&caller.project_id)
             .bind(id)

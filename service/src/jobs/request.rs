@@ -120,21 +120,7 @@ impl NewFineTune {
         if let Some(suffix) = &self.suffix {
             text::check_length("suffix", suffix, 64)?;
         }
-        if let Some(name) = &self.name {
-            text::check_length("name", name, 128)?;
-        }
-        if let Some(experiment) = &self.experiment {
-            text::check_length("experiment", experiment, 128)?;
-        }
-        let mut pairs = self.metadata.iter().flatten();
-        if pairs.clone().count() > 16
-            || pairs.any(|(key, value)| key.chars().count() > 64 || value.chars().count() > 512)
-        {
-            return Err(Error::invalid_value(
-                "metadata",
-                "use up to 16 keys of 64 characters, with values of 512",
-            ));
-        }
+        check_labels(&self.name, &self.experiment, &self.metadata)?;
         if self.integrations.as_ref().is_some_and(|all| !all.is_empty()) {
             return Err(Error::invalid_value("integrations", "this service has none; leave the field out"));
         }
@@ -206,6 +192,26 @@ impl Compute {
             time_limit_minutes: self.time_limit_minutes.or(was.time_limit_minutes),
         })
     }
+}
+
+pub(super) fn check_labels(
+    name: &Option<String>,
+    experiment: &Option<String>,
+    metadata: &Option<BTreeMap<String, String>>,
+) -> Result<()> {
+    for (param, label) in [("name", name), ("experiment", experiment)] {
+        label.as_ref().map_or(Ok(()), |label| text::check_length(param, label, 128))?;
+    }
+    let mut pairs = metadata.iter().flatten();
+    if pairs.clone().count() > 16
+        || pairs.any(|(key, value)| key.chars().count() > 64 || value.chars().count() > 512)
+    {
+        return Err(Error::invalid_value(
+            "metadata",
+            "use up to 16 keys of 64 characters, with values of 512",
+        ));
+    }
+    Ok(())
 }
 
 pub(crate) fn within(param: &str, value: u32, range: std::ops::RangeInclusive<u32>) -> Result<()> {

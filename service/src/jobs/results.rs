@@ -46,7 +46,18 @@ pub struct JobArtifact {
 }
 
 impl JobRow {
-    pub async fn add_artifacts(&self, tx: &mut Transaction, files: &StoredFiles) -> Result<()> {
+    /// With `replace_outputs`, only earlier attempts' logs stay.
+    pub async fn add_artifacts(
+        &self,
+        tx: &mut Transaction,
+        files: &StoredFiles,
+        replace_outputs: bool,
+    ) -> Result<()> {
+        if replace_outputs {
+            let clear =
+                sqlx::query("DELETE FROM artifacts WHERE job_id = $1 AND NOT starts_with(path, 'logs/')");
+            clear.bind(&self.id).execute(&mut **tx).await?;
+        }
         sqlx::query(
             "INSERT INTO artifacts SELECT $1, * FROM unnest($2::text[], $3::bigint[]) ON CONFLICT DO NOTHING",
         )
@@ -86,14 +97,9 @@ impl JobRow {
     }
 
     pub(super) async fn model_name(&self, tx: &mut Transaction) -> Result<String> {
-        models::name_for(
-            &mut **tx,
-            &self.project_id,
-            &self.spec.base_model,
-            self.spec.suffix.as_deref(),
-            &self.id,
-        )
-        .await
+        let spec = self.fine_tune()?;
+        models::name_for(&mut **tx, &self.project_id, &spec.base_model, spec.suffix.as_deref(), &self.id)
+            .await
     }
 
     pub(super) async fn publish(
@@ -103,15 +109,16 @@ impl JobRow {
         checkpoint_id: Option<&str>,
         files: &StoredFiles,
     ) -> Result<()> {
-        let hyperparameters = self.hyperparameters()?;
+        let spec = self.fine_tune()?;
+        let hyperparameters = spec.hyperparameters()?;
         let model = NewModel {
             name,
             project_id: &self.project_id,
             cluster_id: &self.cluster_id,
             job_id: Some(&self.id),
             checkpoint_id,
-            base_model: &self.spec.base_model,
-            method: Some(self.spec.method),
+            base_model: &spec.base_model,
+            method: Some(spec.method),
             lora: hyperparameters.lora.as_ref(),
             quantization: hyperparameters.quantization,
         };

@@ -19,6 +19,7 @@ pub struct Record {
     pub memory_level: i32,
     pub is_prepared: bool,
     pub has_trained: bool,
+    pub is_command: bool,
 }
 
 pub enum Sequel {
@@ -36,6 +37,10 @@ pub fn judge(ended: &Ended, record: Record, first_wait: Duration) -> Sequel {
         (Outcome::Suspended, Some(Cause::Priority)) => {
             return at_once(record, "was suspended for a job of higher priority");
         }
+        // A script can suspend itself, and must not do so for ever.
+        (Outcome::Suspended, None) if record.is_command && *kind == AttemptKind::Run && !ended.saved => {
+            "was suspended with no new checkpoint"
+        }
         (Outcome::Suspended, _) => return at_once(record, "was suspended"),
         (Outcome::TimeLimit, _) if ended.saved => return at_once(record, "reached its time limit"),
         (Outcome::TimeLimit, _) => {
@@ -43,6 +48,9 @@ pub fn judge(ended: &Ended, record: Record, first_wait: Duration) -> Sequel {
                 "time_limit",
                 "The time limit came before a new checkpoint. Raise `compute.time_limit_minutes`.",
             );
+        }
+        (Outcome::OutOfMemory, _) if record.is_command => {
+            return fail("out_of_memory", "Out of memory. Use smaller batches, or ask for more memory.");
         }
         (Outcome::OutOfMemory, _) if *kind == AttemptKind::Run && record.memory_level < LAST_MEMORY_LEVEL => {
             let record = Record { memory_level: record.memory_level + 1, ..record };
@@ -61,10 +69,19 @@ pub fn judge(ended: &Ended, record: Record, first_wait: Duration) -> Sequel {
         (_, Some(Cause::Launch)) if record.has_trained => "could not be launched",
         // The same data was prepared before, so the fault is not the user's.
         (Outcome::Error, _) if *kind == AttemptKind::Prepare && record.is_prepared => {
-            "could not prepare the data again"
+            if record.is_command {
+                "could not build the environment again"
+            } else {
+                "could not prepare the data again"
+            }
         }
         (Outcome::Error, _) => {
-            let code = if *kind == AttemptKind::Prepare { "preparation_failed" } else { "training_failed" };
+            let code = match (*kind == AttemptKind::Prepare, record.is_command) {
+                (true, false) => "preparation_failed",
+                (true, true) => "environment_failed",
+                (false, false) => "training_failed",
+                (false, true) => "command_failed",
+            };
             return fail(
                 code,
                 if message.is_empty() { "It gave no reason; see the job's logs." } else { "" },
@@ -102,8 +119,10 @@ mod tests {
     fn history(outcome: Outcome, cause: Option<Cause>, saved: bool) -> (Vec<u64>, Option<String>) {
         let ending = Ending::because(outcome, cause, "why");
         let ended = Ended { kind: AttemptKind::Run, ending, saved, found_bad_node: false };
-        let (mut record, mut waits) =
-            (Record { setbacks: 0, memory_level: 0, is_prepared: true, has_trained: true }, Vec::new());
+        let (mut record, mut waits) = (
+            Record { setbacks: 0, memory_level: 0, is_prepared: true, has_trained: true, is_command: false },
+            Vec::new(),
+        );
         while waits.len() < 50 {
             match judge(&ended, record, Duration::from_secs(5)) {
                 Sequel::Again { record: next, wait, .. } => _ = (record = next, waits.push(wait.as_secs())),

@@ -9,7 +9,7 @@ use super::{
     JobStatus,
     events::{self, EntryRow, JobEvent, LogLines, MetricPoint},
     journal::Kind,
-    view::Job,
+    view::{Job, JobCommon},
 };
 use crate::{
     Result, Service,
@@ -44,7 +44,7 @@ pub enum Payload {
         status_detail: String,
         queue_position: Option<i64>,
     },
-    Done(Box<Job>),
+    Done(Job),
 }
 
 pub struct Item {
@@ -119,21 +119,18 @@ impl Follower {
         if items.len() as i64 == ROWS_AT_ONCE {
             return Ok(items);
         }
-        let now = (job.status, job.status_detail.clone());
+        let JobCommon { status, status_detail, queue_position, .. } = job.common();
+        let now = (*status, status_detail.clone());
         if self.told.replace(now.clone()) != Some(now) {
             let payload = Payload::Status {
-                status: job.status,
-                status_detail: job.status_detail.clone(),
-                queue_position: job.queue_position,
+                status: *status,
+                status_detail: status_detail.clone(),
+                queue_position: *queue_position,
             };
             items.push(Item { name: "status", id: None, payload });
         }
-        self.done = job.status.is_final();
-        items.extend(self.done.then(|| Item {
-            name: "done",
-            id: None,
-            payload: Payload::Done(Box::new(job)),
-        }));
+        self.done = status.is_final();
+        items.extend(self.done.then(|| Item { name: "done", id: None, payload: Payload::Done(job) }));
         Ok(items)
     }
 

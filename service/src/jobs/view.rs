@@ -1,17 +1,19 @@
-//! A job as callers see it: OpenAI's fine-tuning job, and more.
+//! A job as callers see it. A fine-tune is OpenAI's fine-tuning job, and more.
 
 use std::collections::BTreeMap;
 
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use sqlx::{FromRow, types::Json};
 use tunery_protocol::{
     fine_tune::Sample,
     run_folder::Cause,
     site::{Priority, Resources},
 };
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 
-use super::{FineTune, JobError, JobStatus, hyperparameters::Choices, request::Method};
+use super::{
+    JobError, JobKind, JobStatus, Spec, commands::CommandSettings, hyperparameters::Choices, request::Method,
+};
 use crate::{
     Result, Service,
     access::Caller,
@@ -20,14 +22,30 @@ use crate::{
     wire::{Page, PageQuery, Timestamp, object_tag},
 };
 
-object_tag!(JobTag = "fine_tuning.job");
+object_tag!(FineTuneTag = "fine_tuning.job");
+object_tag!(CommandTag = "job");
 
 #[derive(Debug, Serialize, ToSchema)]
-pub struct Job {
+#[serde(untagged)]
+pub enum Job {
+    FineTune(Box<FineTuneJob>),
+    Command(Box<CommandJob>),
+}
+
+impl Job {
+    pub fn common(&self) -> &JobCommon {
+        match self {
+            Self::FineTune(job) => &job.common,
+            Self::Command(job) => &job.common,
+        }
+    }
+}
+
+/// What jobs of every kind have.
+#[derive(Debug, Serialize, ToSchema)]
+pub struct JobCommon {
     pub id: String,
-    #[schema(inline)]
-    pub object: JobTag,
-    pub kind: String,
+    pub kind: JobKind,
     /// The project's id.
     pub organization_id: String,
     pub status: JobStatus,
@@ -36,6 +54,36 @@ pub struct Job {
     /// While it waits for its turn in Tunery's own queue: 1 is next.
     pub queue_position: Option<i64>,
     pub name: Option<String>,
+    pub experiment: Option<String>,
+    pub metadata: Option<BTreeMap<String, String>>,
+    pub compute: JobCompute,
+    /// What preparation found. Of a fine-tune: token counts, the records that were cut or dropped, steps, memory
+    /// and GPU-hours. Of any dry run: the batch script, and Slurm's answer to it.
+    #[schema(value_type = Option<Object>)]
+    pub preflight: Option<serde_json::Value>,
+    /// Allocated time alone, over all attempts.
+    pub gpu_hours: f64,
+    pub error: Option<JobError>,
+    pub created_at: Timestamp,
+    pub finished_at: Option<Timestamp>,
+}
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct CommandJob {
+    #[serde(flatten)]
+    pub common: JobCommon,
+    #[schema(inline)]
+    pub object: CommandTag,
+    #[serde(flatten)]
+    pub settings: CommandSettings,
+}
+
+#[derive(Debug, Serialize, ToSchema)]
+pub struct FineTuneJob {
+    #[serde(flatten)]
+    pub common: JobCommon,
+    #[schema(inline)]
+    pub object: FineTuneTag,
     pub model: String,
     /// The commit of the base model that the job is pinned to.
     pub model_revision: String,
@@ -44,8 +92,6 @@ pub struct Job {
     pub from_checkpoint: Option<String>,
     pub seed: u32,
     pub suffix: Option<String>,
-    pub experiment: Option<String>,
-    pub metadata: Option<BTreeMap<String, String>>,
     pub dry_run: bool,
     pub skip_invalid_records: bool,
     pub hold_out: bool,
@@ -54,20 +100,11 @@ pub struct Job {
     /// With every default resolved, once the training file has been read.
     pub method: Method,
     pub hyperparameters: Choices,
-    pub compute: JobCompute,
-    /// What preparation found: token counts, the records that were cut or dropped, steps, memory and GPU-hours.
-    #[schema(value_type = Option<Object>)]
-    pub preflight: Option<serde_json::Value>,
     pub fine_tuned_model: Option<String>,
     /// Filled in when the job succeeds.
     pub samples: Vec<Sample>,
     pub result_files: Vec<String>,
     pub trained_tokens: Option<i64>,
-    /// Allocated time alone, over all attempts.
-    pub gpu_hours: f64,
-    pub error: Option<JobError>,
-    pub created_at: Timestamp,
-    pub finished_at: Option<Timestamp>,
 }
 
 #[derive(Debug, Serialize, ToSchema)]
@@ -78,18 +115,25 @@ pub struct JobCompute {
     pub resources: Resources,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
 pub struct JobFilter {
     pub experiment: Option<String>,
+    #[param(inline)]
+    pub kind: Option<JobKind>,
+    #[param(inline)]
+    pub status: Option<JobStatus>,
     /// Pairs that a job's metadata must hold.
+    #[serde(skip)]
     pub metadata: BTreeMap<String, String>,
+    #[serde(skip)]
     pub without_metadata: bool,
 }
 
 #[derive(FromRow)]
 struct Row {
     id: String,
-    kind: String,
+    kind: JobKind,
     project_id: String,
     status: JobStatus,
     status_detail: String,
@@ -106,7 +150,7 @@ struct Row {
     priority: Priority,
     experiment: Option<String>,
     metadata: Option<Json<BTreeMap<String, String>>>,
-    spec: Json<FineTune>,
+    spec: Json<Spec>,
     resources: Json<Resources>,
     preflight: Option<serde_json::Value>,
     samples: Json<Vec<Sample>>,
@@ -127,7 +171,7 @@ macro_rules! select_jobs {
                     CASE WHEN a.state = 'waiting' THEN (
                         SELECT count(*) FROM attempts o WHERE o.cluster_id = a.cluster_id AND o.state = 'waiting'
                             AND o.job_id IS NOT NULL
-                            AND (o.priority > a.priority OR o.priority = a.priority AND o.job_id <= j.id)
+                            AND (o.priority > a.priority OR o.priority = a.priority AND split_part(o.job_id, '-', 2) <= j.arrival)
                     ) END AS queue_position
              FROM jobs j JOIN clusters c ON c.id = j.cluster_id
              LEFT JOIN attempts a ON a.job_id = j.id AND a.state <> 'ended'
@@ -163,17 +207,37 @@ impl Row {
 
 impl From<Row> for Job {
     fn from(row: Row) -> Self {
-        let (status_detail, spec) = (row.status_detail(), row.spec.0);
-        let hyperparameters = spec.hyperparameters.map_or(spec.choices, Choices::from);
-        Self {
+        let common = JobCommon {
+            status_detail: row.status_detail(),
             id: row.id,
-            object: JobTag::Tag,
             kind: row.kind,
             organization_id: row.project_id,
             status: row.status,
-            status_detail,
             queue_position: row.queue_position,
             name: row.name,
+            experiment: row.experiment,
+            metadata: row.metadata.map(|json| json.0),
+            compute: JobCompute { cluster: row.cluster, priority: row.priority, resources: row.resources.0 },
+            preflight: row.preflight,
+            gpu_hours: row.gpu_hours,
+            error: row.error.map(|json| json.0),
+            created_at: row.created_at,
+            finished_at: row.finished_at,
+        };
+        let spec = match row.spec.0 {
+            Spec::Command(spec) => {
+                return Self::Command(Box::new(CommandJob {
+                    common,
+                    object: CommandTag::Tag,
+                    settings: spec.settings,
+                }));
+            }
+            Spec::FineTune(spec) => *spec,
+        };
+        let hyperparameters = spec.hyperparameters.map_or(spec.choices, Choices::from);
+        Self::FineTune(Box::new(FineTuneJob {
+            common,
+            object: FineTuneTag::Tag,
             model: spec.parent_model.unwrap_or_else(|| spec.base_model.name.clone()),
             model_revision: spec.base_model.revision,
             training_file: spec.training_file,
@@ -181,8 +245,6 @@ impl From<Row> for Job {
             from_checkpoint: spec.from_checkpoint,
             seed: spec.seed,
             suffix: spec.suffix,
-            experiment: row.experiment,
-            metadata: row.metadata.map(|json| json.0),
             dry_run: spec.dry_run,
             skip_invalid_records: spec.skip_invalid_records,
             hold_out: spec.hold_out,
@@ -191,16 +253,10 @@ impl From<Row> for Job {
             merge_weights: spec.extras.merge_weights,
             samples: row.samples.0,
             hyperparameters,
-            compute: JobCompute { cluster: row.cluster, priority: row.priority, resources: row.resources.0 },
-            preflight: row.preflight,
             fine_tuned_model: row.fine_tuned_model,
             result_files: row.result_file_id.into_iter().collect(),
             trained_tokens: row.trained_tokens,
-            gpu_hours: row.gpu_hours,
-            error: row.error.map(|json| json.0),
-            created_at: row.created_at,
-            finished_at: row.finished_at,
-        }
+        }))
     }
 }
 
@@ -218,9 +274,10 @@ impl Service {
     ) -> Result<Page<Job>> {
         let rows = query.rows(20)?;
         let jobs: Vec<Row> = sqlx::query_as(select_jobs!(
-            "AND ($2::text IS NULL OR j.id < $2) AND ($3::text IS NULL OR experiment = $3)
+            "AND ($2::text IS NULL OR arrival < split_part($2, '-', 2)) AND ($3::text IS NULL OR experiment = $3)
              AND coalesce(metadata, '{}') @> $4 AND (NOT $5 OR coalesce(metadata, '{}') = '{}')
-             ORDER BY j.id DESC LIMIT $6"
+             AND ($7::text IS NULL OR j.kind = $7) AND ($8::text IS NULL OR status = $8)
+             ORDER BY arrival DESC LIMIT $6"
         ))
         .bind(&caller.project_id)
         .bind(&query.after)
@@ -228,8 +285,10 @@ impl Service {
         .bind(Json(&filter.metadata))
         .bind(filter.without_metadata)
         .bind(rows)
+        .bind(filter.kind)
+        .bind(filter.status)
         .fetch_all(self.db())
         .await?;
-        Ok(Page::new(jobs.into_iter().map(Job::from).collect(), rows, |job: &Job| job.id.clone()))
+        Ok(Page::new(jobs.into_iter().map(Job::from).collect(), rows, |job: &Job| job.common().id.clone()))
     }
 }

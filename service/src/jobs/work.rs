@@ -8,22 +8,22 @@ use tunery_protocol::{
     worker::{Preparation, Work},
 };
 
-use super::{JobError, JobRow, PICTURES, TRAINING, VALIDATION};
+use super::{FineTune, JobError, JobRow, PICTURES, Spec, TRAINING, VALIDATION};
 use crate::{Result, Transaction, models::MODEL_FOLDER, text};
 
-impl JobRow {
-    pub(super) async fn preparation(&self, tx: &mut Transaction) -> Result<Preparation> {
+impl FineTune {
+    async fn preparation(&self, tx: &mut Transaction, job: &JobRow) -> Result<Preparation> {
         let inputs = |name: &'static str| {
             sqlx::query_as::<_, Content>(
                 "SELECT bytes, sha256 FROM job_inputs JOIN blobs ON blobs.id = blob_id
                  WHERE job_id = $1 AND starts_with(name, $2) ORDER BY sha256",
             )
-            .bind(&self.id)
+            .bind(&job.id)
             .bind(name)
         };
         Ok(Preparation {
-            method: self.spec.method,
-            base_model: self.spec.base_model.clone(),
+            method: self.method,
+            base_model: self.base_model.clone(),
             training: inputs(TRAINING).fetch_one(&mut **tx).await?,
             validation: inputs(VALIDATION).fetch_optional(&mut **tx).await?,
             pictures: inputs(PICTURES).fetch_all(&mut **tx).await?,
@@ -31,25 +31,51 @@ impl JobRow {
             resolution: self.hyperparameters()?.resolution,
         })
     }
+}
 
-    pub(super) async fn training(&self, tx: &mut Transaction, preparation: Preparation) -> Result<Work> {
-        let start_from: Vec<Artifact> = sqlx::query_as(
+impl JobRow {
+    /// With what it waits for until then.
+    pub(super) async fn work_to_prepare(&self, tx: &mut Transaction) -> Result<(Work, &'static str)> {
+        let spec = match &self.spec {
+            Spec::Command(spec) => return Ok((spec.build(self), "Waiting to build its environment.")),
+            Spec::FineTune(spec) => spec,
+        };
+        let work = Work::Prepare {
+            preparation: spec.preparation(tx, self).await?,
+            hyperparameters: spec.hyperparameters()?.clone(),
+            resources: self.resources.clone(),
+            merge_weights: spec.extras.merge_weights,
+            rehearse: spec.dry_run,
+        };
+        Ok((work, "Waiting to prepare the data."))
+    }
+
+    pub(super) async fn work_to_run(&self, tx: &mut Transaction) -> Result<Work> {
+        let spec = match &self.spec {
+            Spec::Command(spec) => return spec.run(tx, self).await,
+            Spec::FineTune(spec) => spec,
+        };
+        Ok(Work::Train {
+            preparation: spec.preparation(tx, self).await?,
+            seed: spec.seed,
+            hyperparameters: spec.hyperparameters()?.clone(),
+            start_from: self.inputs_below(tx, MODEL_FOLDER).await?,
+            memory_level: self.memory_level as u32,
+            extras: spec.extras.clone(),
+            parent_model: spec.parent_model.clone(),
+        })
+    }
+
+    /// Named from `folder` on.
+    pub(super) async fn inputs_below(&self, tx: &mut Transaction, folder: &str) -> Result<Vec<Artifact>> {
+        Ok(sqlx::query_as(
             "SELECT substr(name, length($2) + 1) AS path, bytes, sha256 FROM job_inputs JOIN blobs ON blobs.id = blob_id
              WHERE job_id = $1 AND starts_with(name, $2) ORDER BY name",
         )
         .bind(&self.id)
-        .bind(MODEL_FOLDER)
+        .bind(folder)
         .fetch_all(&mut **tx)
-        .await?;
-        Ok(Work::Train {
-            preparation,
-            seed: self.spec.seed,
-            hyperparameters: self.hyperparameters()?.clone(),
-            start_from,
-            memory_level: self.memory_level as u32,
-            extras: self.spec.extras.clone(),
-            parent_model: self.spec.parent_model.clone(),
-        })
+        .await?)
     }
 
     /// Gives the error with which the preflight refuses the job, if it does.
@@ -63,8 +89,10 @@ impl JobRow {
         for warning in preflight["warnings"].as_array().into_iter().flatten().filter_map(|w| w.as_str()) {
             self.note(tx, Level::Warn, warning).await?;
         }
-        if let Some(revision) = revision.filter(|_| self.spec.base_model.revision == UNPINNED) {
-            self.spec.base_model.revision = text::storable(&revision);
+        if let (Some(revision), Spec::FineTune(spec)) = (revision, &mut self.spec)
+            && spec.base_model.revision == UNPINNED
+        {
+            spec.base_model.revision = text::storable(&revision);
         }
         sqlx::query("UPDATE jobs SET preflight = $2, spec = $3 WHERE id = $1")
             .bind(&self.id)
@@ -73,7 +101,8 @@ impl JobRow {
             .execute(&mut **tx)
             .await?;
         self.is_prepared = true;
-        self.note(tx, Level::Info, "The data is prepared.").await?;
+        let said = if self.spec.is_command() { "The environment is ready." } else { "The data is prepared." };
+        self.note(tx, Level::Info, said).await?;
         let refusal = &preflight["refusal"];
         Ok(refusal["message"].as_str().map(|message| JobError {
             param: refusal["param"].as_str().map(str::to_owned),

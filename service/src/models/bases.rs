@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures::{StreamExt, TryStreamExt};
 use sqlx::types::Json;
 use tunery_protocol::{
-    content::{RelativePath, Sha256},
+    content::Sha256,
     model::{BaseModel, ModelFile, ModelSource, UNPINNED},
     secret::Secret,
     worker::codes,
@@ -13,7 +13,12 @@ use tunery_protocol::{
 use url::Url;
 
 use super::selection::choose_files;
-use crate::{ByteStream, Error, RefusalKind, Result, Service, clusters::Cluster, files::imports, hub};
+use crate::{
+    ByteStream, Error, RefusalKind, Result, Service,
+    clusters::{self, Cluster},
+    files::imports,
+    hub,
+};
 
 /// How long a revision is used before the hub is asked for a newer one.
 const FRESH: Duration = Duration::from_secs(600);
@@ -237,15 +242,9 @@ fn bucket_url(name: &str) -> Option<Url> {
 /// Only the worker can see the folder, so it checks again, and gives the revision.
 fn in_folder(name: &str, cluster: Option<&Cluster>) -> Result<BaseModel> {
     let name = name.trim_end_matches('/');
-    let capabilities = cluster.and_then(|cluster| cluster.capabilities.as_ref());
-    let listed = capabilities.map_or(&[][..], |capabilities| &capabilities.readable_folders);
-    let is_plain = name.strip_prefix('/').is_some_and(|rest| RelativePath::try_from(rest.to_owned()).is_ok());
-    if !is_plain || !listed.iter().any(|root| std::path::Path::new(name).starts_with(root)) {
-        let message = format!(
-            "{name} is not in a folder that the cluster lists. GET /v1/clusters shows its `readable_folders`; the operator can add one."
-        );
-        return Err(Error::not_found("model_not_found", message));
-    }
+    cluster
+        .ok_or_else(|| clusters::not_listed(name, "model_not_found"))?
+        .require_listed(name, "model_not_found")?;
     Ok(BaseModel {
         name: name.to_owned(),
         revision: UNPINNED.into(),

@@ -57,7 +57,7 @@ impl Attempt {
 
     /// The shared file system can show a node's exit record before the files that it wrote earlier.
     pub(super) async fn sees_outputs_of(&self, records: &[ExitRecord]) -> anyhow::Result<bool> {
-        let outputs = self.folder.files_below("outputs").await?;
+        let outputs = self.folder.outputs().await?;
         let is_seen = |path: &String| outputs.binary_search_by(|seen| seen.as_str().cmp(path)).is_ok();
         Ok(records.iter().flat_map(|record| &record.outputs).all(is_seen))
     }

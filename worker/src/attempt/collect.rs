@@ -1,19 +1,25 @@
 //! Carrying what an attempt wrote to safety: checkpoints, logs and results.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
 use anyhow::{Context, ensure};
+use futures::future::try_join_all;
 use tunery_protocol::{
-    content::{Artifact, RelativePath},
-    run_folder::{Feed, Outcome},
+    content::{Artifact, RelativePath, Sha256},
+    run_folder::{Cause, Feed, Outcome},
     worker::{Brief, Ending, Preparation, Progress, Work},
 };
 
 use super::{Attempt, Staged};
-use crate::{cache, checkpoints, run_folder::SCRIPT};
+use crate::{
+    cache, checkpoints,
+    run_folder::{CODE, SCRIPT, SECRETS},
+};
 
 /// How long an interrupted attempt's logs may keep the job from going on. The service has their ends already.
 const LOG_PATIENCE: Duration = Duration::from_secs(20);
+const MOST_OUTPUTS: usize = 500_000;
+const UPLOADS_AT_ONCE: usize = 4;
 pub(super) const PREFLIGHT: &str = "outputs/preflight.json";
 const SAMPLES: &str = "outputs/samples.json";
 
@@ -45,27 +51,24 @@ impl Attempt {
         match (&brief.work, ending.outcome) {
             (Work::Serve { .. }, _) => {}
             (Work::Train { .. }, Outcome::Completed) => {
-                self.progress(Progress::Collecting { allocation: ending.allocation }).await?;
-                ending.artifacts = self.upload_logs().await?;
-                for path in self.folder.files_below("outputs").await? {
-                    ending.artifacts.push(self.upload_output(&path).await?);
-                }
+                self.collect(brief, &mut ending).await?;
                 if let Some(samples) = self.folder.read_text(SAMPLES).await? {
                     ending.samples = serde_json::from_str(&samples).unwrap_or_default();
                 }
-                // Listing a folder that was purged meanwhile gives no error, only too few files.
-                ensure!(self.folder.has(SCRIPT).await?, "the run folder has disappeared");
+            }
+            (Work::Command { .. }, _)
+                if ending.cause != Some(Cause::Purged) && self.folder.is_claimed().await? =>
+            {
+                _ = tokio::fs::remove_file(self.folder.path.join(SECRETS)).await;
+                self.folder.open_up().await?;
+                self.collect(brief, &mut ending).await?;
             }
             (work, outcome) => {
-                if let (Work::Prepare { preparation, resources, rehearse, .. }, Outcome::Completed) =
-                    (work, outcome)
-                {
-                    self.keep(preparation).await?;
-                    let preflight =
-                        self.folder.read_text(PREFLIGHT).await?.context("the preflight is missing")?;
-                    ending.preflight = Some(serde_json::from_str(&preflight)?);
-                    ending.base_revision = Some(preparation.base_model.revision.clone());
-                    if *rehearse {
+                if outcome == Outcome::Completed {
+                    self.keep_prepared(work, &mut ending).await?;
+                    if let Work::Prepare { resources, rehearse: true, .. }
+                    | Work::Build { resources, rehearse: true, .. } = work
+                    {
                         self.rehearse(brief, resources, &mut ending).await?;
                     }
                 }
@@ -74,6 +77,59 @@ impl Attempt {
             }
         }
         self.report("ending", &ending).await
+    }
+
+    /// Uploads the logs, and every output that the service does not have yet.
+    async fn collect(&self, brief: &Brief, ending: &mut Ending) -> anyhow::Result<()> {
+        self.progress(Progress::Collecting { allocation: ending.allocation }).await?;
+        ending.artifacts = self.upload_logs().await?;
+        let mut outputs = self.folder.outputs().await?;
+        if let Work::Command { command } = &brief.work {
+            let folders: Vec<_> = command
+                .outputs
+                .iter()
+                .map(|name| format!("outputs/{name}/"))
+                .chain([format!("{CODE}/")])
+                .collect();
+            outputs.retain(|path| folders.iter().any(|folder| path.as_str().starts_with(folder)));
+        }
+        if outputs.len() > MOST_OUTPUTS {
+            let message = format!(
+                "It left {} files in its outputs, and only the first {MOST_OUTPUTS} are kept. Pack them into archives.",
+                outputs.len()
+            );
+            (ending.outcome, ending.cause, ending.message) = (Outcome::Error, None, Some(message));
+            outputs.truncate(MOST_OUTPUTS);
+        }
+        let stored = brief.earlier_outputs.iter().map(|file| &file.content.sha256).collect();
+        for some in outputs.chunks(UPLOADS_AT_ONCE) {
+            ending
+                .artifacts
+                .extend(try_join_all(some.iter().map(|path| self.upload_output(path, &stored))).await?);
+        }
+        // Listing a folder that was purged meanwhile gives no error, only too few files.
+        ensure!(self.folder.has(SCRIPT).await?, "the run folder has disappeared");
+        ending.collected = true;
+        Ok(())
+    }
+
+    async fn keep_prepared(&self, work: &Work, ending: &mut Ending) -> anyhow::Result<()> {
+        if let Work::Prepare { preparation, .. } = work {
+            self.keep(preparation).await?;
+            let preflight = self.folder.read_text(PREFLIGHT).await?.context("the preflight is missing")?;
+            ending.preflight = Some(serde_json::from_str(&preflight)?);
+            ending.base_revision = Some(preparation.base_model.revision.clone());
+            return Ok(());
+        }
+        // With the number of its files, so that a purge is noticed.
+        if let Some(folder) = work.environment().map(|definition| self.site().environment_dir(definition))
+            && self.folder.is_claimed().await?
+            && !cache::forget_if_purged(&folder).await?
+        {
+            cache::seal(&folder).await?;
+        }
+        ending.preflight = Some(serde_json::json!({"warnings": []}));
+        Ok(())
     }
 
     /// Moves tokenized data to where later attempts, of this job or another, look for it.
@@ -105,10 +161,16 @@ impl Attempt {
     }
 
     /// Checks that the service stored the same bytes.
-    async fn upload_output(&self, path: &RelativePath) -> anyhow::Result<Artifact> {
-        let Artifact { content, .. } = self.upload(path).await?;
-        ensure!(self.folder.hash(path).await? == content, "{path} changed on its way to the service");
-        let name = path.as_str().strip_prefix("outputs/").unwrap_or(path.as_str()).to_owned();
+    async fn upload_output(
+        &self,
+        path: &RelativePath,
+        stored: &HashSet<&Sha256>,
+    ) -> anyhow::Result<Artifact> {
+        let content = self.folder.hash(path).await?;
+        if !stored.contains(&content.sha256) {
+            ensure!(self.upload(path).await?.content == content, "{path} changed on its way to the service");
+        }
+        let name = path.as_str().split_once('/').map_or(path.as_str(), |(_, below)| below).to_owned();
         Ok(Artifact { path: name.try_into().map_err(anyhow::Error::msg)?, content })
     }
 

@@ -142,8 +142,11 @@ impl Attempt {
         if !self.folder.has(SCRIPT).await? {
             return Ok(Some(purged("Its run folder has disappeared.")));
         }
-        let longest_silence =
-            self.site().profile.longest_silence().filter(|_| matches!(brief.work, Work::Train { .. }));
+        let longest_silence = self
+            .site()
+            .profile
+            .longest_silence()
+            .filter(|_| matches!(brief.work, Work::Train { .. } | Work::Command { .. }));
         match watch.sighting.as_ref().map(|sighting| &sighting.state) {
             Some(State::Pending(wait)) if wait.outlook == Outlook::Never && !brief.has_trained => {
                 return Ok(Some(refused(wait.detail.split_once(": ").map_or(&*wait.detail, |(_, why)| why))));

@@ -2,6 +2,7 @@
 
 mod aftermath;
 mod collect;
+mod command;
 mod follow;
 mod rehearsal;
 mod resume;
@@ -68,9 +69,12 @@ struct Reached {
 
 impl Attempt {
     pub fn new(shift: Arc<Shift>, assignment: watch::Receiver<Assignment>) -> Self {
-        let Assignment { attempt_id: id, prepares, submitted, .. } = assignment.borrow().clone();
+        let Assignment { attempt_id: id, prepares, own_code, submitted, .. } = assignment.borrow().clone();
         let site = &shift.worker.site;
-        let (backend, gate) = if prepares && !site.prepares_on_cluster() {
+        // A build needs the network, which compute nodes may lack.
+        let (backend, gate) = if prepares && own_code {
+            (site.beside.clone(), shift.builds.clone())
+        } else if prepares && !site.prepares_on_cluster() {
             (site.beside.clone(), shift.preparations.clone())
         } else {
             (site.cluster(), shift.submissions.clone())

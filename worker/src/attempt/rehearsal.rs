@@ -34,7 +34,7 @@ impl Attempt {
         let warning = limits.filter(|(asked, most)| asked > most).map(|(asked, most)| {
             format!("The partition's time limit is {most} minutes, not {asked}. Lower `time_limit_minutes`.")
         });
-        let python = self.site().python(&*cluster, &|_| ()).await?;
+        let python = self.site().python_for_command(brief.work.environment(), &|_| ()).await?;
         let script = cluster.script(&self.site().launch(&self.folder, &python, placement, requester)?, &[]);
         let (accepted, answer) = match cluster.rehearse(&script).await {
             Ok(answer) => (Some(true), answer),

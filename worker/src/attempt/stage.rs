@@ -2,6 +2,7 @@
 
 use std::{convert::Infallible, io::ErrorKind, path::PathBuf, time::Duration};
 
+use anyhow::Context;
 use serde::{Deserialize, Serialize};
 use tokio::{sync::watch, time::Instant};
 use tunery_protocol::{
@@ -20,6 +21,7 @@ use crate::{
     download,
     python::Python,
     run_folder::{RunFolder, SPEC},
+    site::Unusable,
 };
 
 /// How long a hub or a package index may be away before staging gives up.
@@ -30,9 +32,11 @@ const STAGED: &str = "staged.json";
 #[derive(Serialize, Deserialize)]
 pub struct Staged {
     pub python: Python,
-    model_dir: PathBuf,
+    /// In the order of the work's base models.
+    model_dirs: Vec<PathBuf>,
     pub(super) prepared_dir: Option<PathBuf>,
-    engine_dir: Option<PathBuf>,
+    /// vLLM's environment, or a command's own.
+    environment_dir: Option<PathBuf>,
     pub resumed_from_step: Option<u32>,
 }
 
@@ -42,11 +46,12 @@ impl Staged {
     }
 
     pub fn cache_entries(&self) -> impl Iterator<Item = &PathBuf> {
-        [&self.python.sources, &self.model_dir]
+        [&self.python.sources]
             .into_iter()
+            .chain(&self.model_dirs)
             .chain(&self.python.managed)
             .chain(&self.prepared_dir)
-            .chain(&self.engine_dir)
+            .chain(&self.environment_dir)
     }
 }
 
@@ -82,6 +87,9 @@ impl Attempt {
                         _ if is_disk_full(&error) => Ending::because(Outcome::Lost, Cause::DiskFull, message),
                         // Training was staged once already, to prepare, so for it the trouble may yet pass.
                         Work::Train { .. } => Ending::because(Outcome::Lost, None, message),
+                        Work::Command { .. } if !is_lasting(&error) => {
+                            Ending::because(Outcome::Lost, None, message)
+                        }
                         _ => Ending::because(Outcome::Error, None, message),
                     });
                 }
@@ -96,16 +104,32 @@ impl Attempt {
     }
 
     pub(super) async fn reason_not_to_run(&self, brief: &Brief) -> anyhow::Result<Option<Ending>> {
-        let Work::Train { preparation, .. } = &brief.work else { return Ok(None) };
-        Ok(self.prepared_data(preparation).await?.is_none().then(|| purged("Its tokenized data is gone.")))
+        let has_environment = match brief.work.environment() {
+            Some(definition) => self.site().has_environment(definition).await?,
+            None => true,
+        };
+        Ok(match &brief.work {
+            Work::Train { preparation, .. } => self
+                .prepared_data(preparation)
+                .await?
+                .is_none()
+                .then(|| purged("Its tokenized data is gone.")),
+            Work::Build { .. } if has_environment => Some(Ending::new(Outcome::Completed)),
+            Work::Command { .. } if !has_environment => {
+                Some(purged("Its environment is gone, and is built again."))
+            }
+            _ => None,
+        })
     }
 
     /// Whether something that was staged has since vanished, which would explain a failure.
     pub(super) async fn was_purged(&self, brief: &Brief) -> anyhow::Result<bool> {
         let Some(staged) = Staged::read(&self.folder).await? else { return Ok(true) };
-        let mut purged = !base_models::holds(&staged.model_dir, brief.work.base_model()).await?;
-        purged |= staged.python.forget_purged_interpreter(&self.site().cache).await?;
-        for entry in staged.cache_entries().filter(|&entry| *entry != staged.model_dir) {
+        let mut purged = staged.python.forget_purged_interpreter(&self.site().cache).await?;
+        for (folder, model) in staged.model_dirs.iter().zip(brief.work.base_models()) {
+            purged |= !base_models::holds(folder, model).await?;
+        }
+        for entry in staged.cache_entries().filter(|entry| !staged.model_dirs.contains(entry)) {
             purged |= cache::forget_if_purged(entry).await?;
         }
         Ok(purged)
@@ -130,26 +154,48 @@ impl Attempt {
         self.folder.remove().await?;
         tokio::fs::create_dir_all(self.folder.path.join("logs")).await?;
         self.shift.checkpoints.make_room_for(&self.id).await?;
-        let python = site.python(&*self.backend, notes).await?;
-        let model_dir = self.shift.worker.base_model(&self.id, brief.work.base_model(), notes).await?;
+        let mut model_dirs = Vec::new();
+        for (index, model) in brief.work.base_models().into_iter().enumerate() {
+            model_dirs.push(self.shift.worker.base_model(&self.id, index, model, notes).await?);
+        }
         let resumed_from_step = self.stage_resume(&brief.resume_points, notes).await?;
-        // vLLM cannot quantize a base as training did.
-        let on_gpu = placement.gpus_per_node > 0
-            && matches!(brief.work, Work::Serve { serves: Modality::Text, quantization: None, .. });
-        let (vllm, engine_dir) = if on_gpu { site.vllm(notes).await? } else { None }.unzip();
-        let task = self.task(brief, model_dir.clone(), vllm, notes).await?;
-        let prepared_dir = match &task {
+        let (python, mut spec, environment_dir) = match &brief.work {
+            Work::Build { environment, .. } => {
+                let definition = environment.as_ref().context("the built-in runtime needs no build")?;
+                let (python, spec) = site.build_spec(definition, placement, notes).await?;
+                (python, spec, None)
+            }
+            Work::Command { command } => {
+                let python = site.python_for_command(command.environment.as_ref(), notes).await?;
+                let paths = self.stage_command(command, &brief.earlier_outputs, &model_dirs, notes).await?;
+                let spec = self.command_spec(command, &paths, &python, placement)?;
+                (
+                    python,
+                    spec,
+                    command.environment.as_ref().map(|definition| site.environment_dir(definition)),
+                )
+            }
+            work => {
+                let python = site.python(&*self.backend, notes).await?;
+                // vLLM cannot quantize a base as training did.
+                let on_gpu = placement.gpus_per_node > 0
+                    && matches!(work, Work::Serve { serves: Modality::Text, quantization: None, .. });
+                let (vllm, engine_dir) = if on_gpu { site.vllm(notes).await? } else { None }.unzip();
+                let task = self.task(brief, model_dirs[0].clone(), vllm, notes).await?;
+                let spec = site.spec(&*self.backend, &python, placement, task)?;
+                (python, spec, engine_dir.flatten())
+            }
+        };
+        let prepared_dir = match &spec.task {
             Task::Prepare { prepared_dir, .. } => prepared_dir.clone(),
             Task::Train { prepared_dir, .. } => Some(prepared_dir.clone()),
             _ => None,
         };
 
-        let mut spec = site.spec(&*self.backend, &python, placement, task)?;
         spec.resume_from = resumed_from_step.map(|_| self.resume_folder().path);
         self.folder.write(SPEC, serde_json::to_vec_pretty(&spec)?).await?;
         anyhow::ensure!(self.shift.worker.tenancy.is_mounted().await, "the work folder is not mounted");
-        let staged =
-            Staged { python, model_dir, prepared_dir, engine_dir: engine_dir.flatten(), resumed_from_step };
+        let staged = Staged { python, model_dirs, prepared_dir, environment_dir, resumed_from_step };
         self.folder.write(STAGED, serde_json::to_vec(&staged)?).await?;
         Ok(staged)
     }
@@ -174,7 +220,7 @@ fn is_lasting(error: &anyhow::Error) -> bool {
     status.is_some_and(|status| status.is_client_error() && status != reqwest::StatusCode::TOO_MANY_REQUESTS)
         || error.is::<download::WrongHash>()
         || error.downcast_ref().is_some_and(|error| !matches!(error, CallError::SourceFailed(_)))
-        || error.is::<base_models::Unusable>()
+        || error.is::<Unusable>()
 }
 
 fn is_disk_full(error: &anyhow::Error) -> bool {

@@ -3,7 +3,7 @@
 use std::{convert::Infallible, time::Duration};
 
 use tokio::time::sleep;
-use tunery_protocol::run_folder::StopRequest;
+use tunery_protocol::{run_folder::StopRequest, worker::Assignment};
 
 use super::Attempt;
 use crate::run_folder::SCRIPT;
@@ -49,12 +49,14 @@ impl Attempt {
                 self.shift.worker.shutdown.cancelled().await;
                 sleep(SUSPEND_PATIENCE).await;
             };
-            let serves = self.assignment.borrow().serves;
+            let Assignment { serves, own_code, .. } = *self.assignment.borrow();
+            let grace = Duration::from_secs(self.site().profile.checkpoints.command_grace_seconds.into());
             tokio::select! {
-            () = sleep(DRAIN_PATIENCE), if serves => {}
-                           _ = self.stop_beyond(Some(StopRequest::Suspend)) => {}
-                           () = out_of_time => {}
-                       }
+                () = sleep(DRAIN_PATIENCE), if serves => {}
+                () = sleep(grace), if own_code => {}
+                _ = self.stop_beyond(Some(StopRequest::Suspend)) => {}
+                () = out_of_time => {}
+            }
         }
         // Repeated, since a submission may be under way, or the controller may be down.
         let mut pause = FIRST_REPEAT;

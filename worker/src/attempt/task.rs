@@ -118,6 +118,7 @@ impl Attempt {
                 max_lora_rank: site.profile.serving.max_lora_rank,
                 vllm,
             },
+            Work::Build { .. } | Work::Command { .. } => anyhow::bail!("own code is no task of the runtime"),
         })
     }
 }

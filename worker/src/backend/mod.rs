@@ -57,6 +57,8 @@ pub struct Launch {
     pub placement: Placement,
     /// The supervisor's command line.
     pub supervisor: Vec<String>,
+    /// In place of the site's.
+    pub image: Option<String>,
     /// What a container must see to run it.
     pub shared_folders: Vec<PathBuf>,
 }

@@ -16,7 +16,7 @@ use tunery_protocol::{
 };
 use url::Url;
 
-pub use self::slurm::{Container, ContainerRuntime, GpuFlag, MemoryFlag, PartitionProfile, SlurmProfile};
+pub use self::slurm::{Container, GpuFlag, MemoryFlag, PartitionProfile, SlurmProfile};
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -72,11 +72,13 @@ pub struct CapacityProfile {
 pub struct CheckpointProfile {
     pub upload_mb_per_second: Option<f64>,
     pub suspend_margin_seconds: u32,
+    /// How long a command gets to suspend before it is killed. One that never asks would go on for ever.
+    pub command_grace_seconds: u32,
 }
 
 impl Default for CheckpointProfile {
     fn default() -> Self {
-        Self { upload_mb_per_second: None, suspend_margin_seconds: 180 }
+        Self { upload_mb_per_second: None, suspend_margin_seconds: 180, command_grace_seconds: 600 }
     }
 }
 
@@ -247,6 +249,7 @@ impl Profile {
                 min_run_seconds: self.capacity.min_run_seconds.unwrap_or(found.capacity.min_run_seconds),
             },
             rations_uploads: self.checkpoints.upload_mb_per_second.is_some(),
+            runs_images: self.backend == BackendKind::Slurm && self.slurm.container.is_some(),
             readable_folders: self.readable_folders.iter().map(|path| path.display().to_string()).collect(),
             ..found
         }

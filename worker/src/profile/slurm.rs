@@ -4,7 +4,10 @@ use std::{collections::BTreeMap, path::PathBuf};
 
 use anyhow::{Context, ensure};
 use serde::Deserialize;
-use tunery_protocol::site::{Priority, Shape, SlurmWord};
+use tunery_protocol::{
+    run_folder::ContainerRuntime,
+    site::{Priority, Shape, SlurmWord},
+};
 
 /// The worker depends on these, so a profile can neither set nor omit them.
 const RESERVED: &[&str] = &[
@@ -128,7 +131,8 @@ pub enum MemoryFlag {
 #[serde(deny_unknown_fields)]
 pub struct Container {
     pub runtime: ContainerRuntime,
-    pub image: String,
+    /// Without it, only commands that bring an image run in a container.
+    pub image: Option<String>,
     /// An interpreter inside the image that has the runtime's libraries.
     pub python: Option<PathBuf>,
     /// `SOURCE:TARGET[:FLAGS]`.
@@ -136,13 +140,6 @@ pub struct Container {
     pub mounts: Vec<String>,
     #[serde(default)]
     pub options: Vec<String>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub enum ContainerRuntime {
-    Pyxis,
-    Apptainer,
 }
 
 impl PartitionProfile {
@@ -166,6 +163,11 @@ impl SlurmProfile {
     }
 
     pub(super) fn check(&self) -> anyhow::Result<()> {
+        let lacks_image = |container: &Container| container.python.is_some() && container.image.is_none();
+        ensure!(
+            !self.container.as_ref().is_some_and(lacks_image),
+            "slurm.container.python needs slurm.container.image"
+        );
         self.prefix_words()?;
         ensure!(
             self.partition.is_none() || self.partitions.is_empty(),

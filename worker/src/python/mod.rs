@@ -16,8 +16,9 @@ use tokio::{
 };
 use tunery_protocol::content::Sha256;
 
-pub(crate) use self::sources::VERSION;
+pub(crate) use self::sources::{LOCK, VERSION};
 pub use self::uv::install as install_uv;
+pub(crate) use self::uv::settings as uv_settings;
 use crate::{
     cache::{self, Cache, Notes},
     profile::{PythonProfile, TorchBuild},
@@ -32,7 +33,7 @@ pub enum Environment<'a> {
     Runtime(&'a PythonProfile),
     /// Apart from the runtime, since it pins a torch of its own.
     Vllm,
-    /// Only what it takes to install programs from conda-forge.
+    /// Only what it takes to install programs from conda-forge, and to build users' environments.
     CondaInstaller,
 }
 
@@ -43,11 +44,18 @@ pub struct Python {
     pub sources: PathBuf,
     /// The environment's folder in the cache, unless it is ready-made.
     pub managed: Option<PathBuf>,
+    /// The image that it lies in, if that is a job's own.
+    pub image: Option<PathBuf>,
 }
 
 impl Python {
     pub(crate) async fn ready_made(cache: &Cache, executable: &Path) -> anyhow::Result<Self> {
-        Ok(Self { executable: executable.to_owned(), sources: sources::unpack(cache).await?, managed: None })
+        Ok(Self {
+            executable: executable.to_owned(),
+            sources: sources::unpack(cache).await?,
+            managed: None,
+            image: None,
+        })
     }
 
     /// Whether the Python that uv installed has lost files. It and the environment are then built again.
@@ -74,9 +82,11 @@ impl Environment<'_> {
         let (name, selection, imports): (_, &[&str], _) = match self {
             Self::Runtime(_) if own_torch.is_empty() => ("runtime", &[], runtime),
             Self::Runtime(_) => ("runtime", &["--prune", "torch", "--prune", "torchvision"], runtime),
-            Self::Vllm => {
-                ("vllm", &["--project", "vllm"], "importlib.metadata as installed; installed.version('vllm')")
-            }
+            Self::Vllm => (
+                "vllm",
+                &["--project", "for-vllm"],
+                "importlib.metadata as installed; installed.version('vllm')",
+            ),
             Self::CondaInstaller => ("conda-installer", &["--only-group", "conda"], "rattler"),
         };
         let sources = sources::unpack(cache).await?;
@@ -125,7 +135,7 @@ impl Environment<'_> {
             Ok(())
         };
         cache.ensure(&folder, fill).await?;
-        Ok(Python { executable, sources, managed: Some(folder) })
+        Ok(Python { executable, sources, managed: Some(folder), image: None })
     }
 
     /// What `uv pip install` is given for a torch other than the locked one, which is built for CUDA 13.

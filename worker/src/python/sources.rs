@@ -31,8 +31,9 @@ fn files() -> Vec<(PathBuf, &'static [u8])> {
     let projects = [
         ("uv.lock", LOCK),
         ("pyproject.toml", PROJECT),
-        ("vllm/uv.lock", VLLM_LOCK),
-        ("vllm/pyproject.toml", VLLM_PROJECT),
+        // This folder is on PYTHONPATH, where one named `vllm` would pass for the library.
+        ("for-vllm/uv.lock", VLLM_LOCK),
+        ("for-vllm/pyproject.toml", VLLM_PROJECT),
     ];
     let mut files = Vec::from(projects.map(|(path, text)| (PathBuf::from(path), text.as_bytes())));
     let mut folders = vec![("tunery_runtime", &RUNTIME), ("tunery", &SDK)];

@@ -16,6 +16,7 @@ use super::sources;
 use crate::{
     cache::{self, Cache, Notes},
     download,
+    site::text,
 };
 
 /// Where uv puts a Python, if it has to fetch one.
@@ -94,18 +95,24 @@ async fn on_mirror(cache: &Cache, original: Url) -> anyhow::Result<Url> {
     Ok(url)
 }
 
-/// uv, with its caches where compute nodes see them, and with the site's proxy, mirror and authority.
 pub async fn command(cache: &Cache, notes: Notes<'_>) -> anyhow::Result<Command> {
-    let (mut uv, network) = (Command::new(install(cache, notes).await?), &cache.network);
-    uv.args(["--color", "never"]).env_remove("VIRTUAL_ENV");
-    uv.env("UV_CACHE_DIR", cache.path("uv-cache")).env("UV_PYTHON_INSTALL_DIR", cache.path(INTERPRETERS));
+    let mut uv = Command::new(install(cache, notes).await?);
+    uv.args(["--color", "never"]).env_remove("VIRTUAL_ENV").envs(settings(cache).await?);
+    Ok(uv)
+}
+
+/// uv's caches where compute nodes see them, and the site's proxy, mirror and authority.
+pub async fn settings(cache: &Cache) -> anyhow::Result<Vec<(&'static str, String)>> {
+    let network = &cache.network;
+    let mut settings = vec![
+        ("UV_CACHE_DIR", text(&cache.path("uv-cache"))?),
+        ("UV_PYTHON_INSTALL_DIR", text(&cache.path(INTERPRETERS))?),
+    ];
     if let Some(proxy) = &network.proxy {
-        uv.envs(["HTTP_PROXY", "HTTPS_PROXY"].map(|name| (name, proxy.as_str())));
-        uv.env("NO_PROXY", network.no_proxy.join(","));
+        settings.extend(["HTTP_PROXY", "HTTPS_PROXY"].map(|name| (name, proxy.to_string())));
+        settings.push(("NO_PROXY", network.no_proxy.join(",")));
     }
-    if let Some(index) = &network.package_index {
-        uv.env("UV_DEFAULT_INDEX", index.as_str());
-    }
+    settings.extend(network.package_index.as_ref().map(|index| ("UV_DEFAULT_INDEX", index.to_string())));
     if let Some(own) = &network.ca_file {
         // uv trusts this file alone, so the usual authorities go in too.
         let usual =
@@ -120,9 +127,9 @@ pub async fn command(cache: &Cache, notes: Notes<'_>) -> anyhow::Result<Command>
         if tokio::fs::read(&path).await.ok().as_ref() != Some(&bundle) {
             tokio::fs::write(&path, bundle).await?;
         }
-        uv.env("SSL_CERT_FILE", path);
+        settings.push(("SSL_CERT_FILE", text(&path)?));
     }
-    Ok(uv)
+    Ok(settings)
 }
 
 fn extract(wheel: &Path, to: &Path) -> anyhow::Result<()> {

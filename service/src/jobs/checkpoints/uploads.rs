@@ -70,8 +70,10 @@ impl Service {
             .bind(&files.blob_ids)
             .execute(&mut *tx)
             .await?;
-            let name = format!("{}:ckpt-step-{step}", job.model_name(&mut tx).await?);
-            job.publish(&mut tx, &name, Some(id), &files.below(MODEL_FOLDER)).await?;
+            if !job.spec.is_command() {
+                let name = format!("{}:ckpt-step-{step}", job.model_name(&mut tx).await?);
+                job.publish(&mut tx, &name, Some(id), &files.below(MODEL_FOLDER)).await?;
+            }
         }
         job.review_checkpoints(&mut tx).await?;
         Ok(tx.commit().await?)

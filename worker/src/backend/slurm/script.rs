@@ -1,11 +1,14 @@
 //! The batch script. Users' text enters it only as numbers and as checked names.
 
-use tunery_protocol::{run_folder::Feed, site::SlurmWord};
+use tunery_protocol::{
+    run_folder::{ContainerRuntime, Feed},
+    site::SlurmWord,
+};
 
 use crate::{
     Profile,
     backend::{Launch, Placement, Requester, shell_words},
-    profile::{Container, ContainerRuntime, GpuFlag, MemoryFlag, SlurmProfile},
+    profile::{Container, GpuFlag, MemoryFlag, SlurmProfile},
     run_folder::NODES,
 };
 
@@ -106,8 +109,10 @@ fn srun(profile: &Profile, launch: &Launch) -> String {
     });
     words.extend(slurm.mpi.iter().map(|mpi| format!("--mpi={mpi}")));
     words.extend(quoted(&slurm.srun_options));
-    if let Some(container) = &slurm.container {
-        let (image, mounts) = (shell_words([container.image.as_str()]), mounts(profile, container, launch));
+    if let Some(container) = &slurm.container
+        && let Some(image) = launch.image.as_ref().or(container.image.as_ref())
+    {
+        let (image, mounts) = (shell_words([image.as_str()]), mounts(profile, container, launch));
         let options = quoted(&container.options);
         match container.runtime {
             ContainerRuntime::Pyxis => {

@@ -28,6 +28,7 @@ fn render(profile: &str, asked: serde_json::Value) -> String {
         },
         placement: placement::place(&profile, &capabilities, &listing.inventory, asked, priority).unwrap(),
         supervisor: vec!["/env/python".into(), "/work/my runs/a".into()],
+        image: None,
         shared_folders: vec!["/work".into()],
     };
     script::render(&profile, "/opt/slurm/bin", &launch, &[word("g9").unwrap()])

@@ -130,7 +130,7 @@ fn interruptions(attempts: &[Row]) -> Vec<Interruption> {
 impl Service {
     pub async fn ledger(&self, caller: &Caller, job_id: &str) -> Result<Ledger> {
         let job = self.get_job(caller, job_id).await?;
- let job = job.common();
+        let job = job.common();
         let query = sqlx::query_as("SELECT * FROM attempts WHERE job_id = $1 ORDER BY number");
         let attempts: Vec<Row> = query.bind(job_id).fetch_all(self.db()).await?;
         Ok(Ledger {

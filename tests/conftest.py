@@ -1,1 +1,2 @@
 from harness.fixtures import *  # noqa: F403
+from harness.flaky import own_home, pauses, proxy, sdk  # noqa: F401

@@ -12,6 +12,9 @@ SCALARS = {"string": "str", "integer": "int", "number": "float", "boolean": "boo
 # A field with one of these names hides the built-in from the rest of its class.
 HIDDEN_BY_FIELDS = ("str", "int", "float", "bool", "list", "dict")
 
+# Lists with too many filters to spell out in a signature.
+FILTERS = {"GET /v1/audit_events": "AuditFilter", "GET /v1/usage": "UsageFilter"}
+
 ANSWERS_HEAD = '''"""The API's answers. Written by generate.py; do not edit."""
 
 from __future__ import annotations
@@ -45,6 +48,15 @@ def json_schema(message):
 
 def request_schema(operation):
     return json_schema(operation.get("requestBody", {}))
+
+
+def query_schema(operation):
+    fields = {
+        one["name"]: one["schema"] | {"description": one.get("description", "")}
+        for one in operation["parameters"]
+        if one["in"] == "query" and one["name"] != "format"
+    }
+    return {"properties": fields}
 
 
 def answer_schema(operation):
@@ -157,7 +169,9 @@ def item_schema(schema):
 
 def modules():
     answers, requests = Answers(), Requests()
-    for _, operation in operations():
+    for route, operation in operations():
+        if route in FILTERS:
+            requests.annotations(query_schema(operation), FILTERS[route])
         unnamed = operation["operationId"].title().replace(".", "").replace("_", "")
         if schema := answer_schema(operation):
             answers.annotations(item_schema(schema), unnamed)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import threading
 import time
 from contextlib import closing
 from typing import Any, Callable, Iterable, Mapping, TypeVar
@@ -31,6 +32,8 @@ NEVER_SENT = (httpx.ConnectError, httpx.ConnectTimeout, httpx.PoolTimeout)
 # An address that has never answered is more likely wrong than restarting.
 RETRIES_BEFORE_CONTACT = 2
 CONNECT_SECONDS = 10.0
+# Never by way of a proxy, which could not reach it and would see the key.
+LOOPBACK = re.compile(r"http://(localhost|127(\.\d+){3}|\[::1])(:\d+)?/")
 
 
 class Route:
@@ -103,7 +106,8 @@ class Http:
     def __init__(self, login: Login, timeout: float, max_retries: int, progress: bool | None) -> None:
         self.login, self.timeout, self.max_retries, self.progress = login, timeout, max_retries, progress
         self._has_answered = False
-        self._pools: dict[bool, httpx.Client] = {}
+        self._pools: dict[tuple[bool, bool], httpx.Client] = {}
+        self._lock = threading.Lock()
 
     def close(self) -> None:
         while self._pools:
@@ -111,11 +115,16 @@ class Http:
 
     def _pool(self, url: str) -> httpx.Client:
         # Loading the certificates takes longer than most requests, and plain HTTP has no use for them.
-        secure = not url.startswith("http://")
-        if secure not in self._pools:
-            headers = {"User-Agent": "tunery-python"}
-            self._pools[secure] = httpx.Client(verify=secure, headers=headers)
-        return self._pools[secure]
+        secure, local = not url.lower().startswith("http://"), bool(LOOPBACK.match(url))
+        with self._lock:
+            if (secure, local) not in self._pools:
+                try:
+                    self._pools[secure, local] = httpx.Client(verify=secure, trust_env=not local)
+                except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
+                    raise errors.NotConfigured(
+                        f"The environment's proxy or certificate settings cannot be used: {error}"
+                    ) from error
+            return self._pools[secure, local]
 
     def call(self, route: Route, body: Any = None, **options: Any) -> Any:
         """The answer's JSON."""

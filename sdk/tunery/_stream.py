@@ -37,11 +37,11 @@ class StreamEvent(NamedTuple):
 def follow(
     http: Http, job_id: str, after: str | None, logs: bool, deadline: Deadline
 ) -> Iterator[StreamEvent]:
-    status, failures = None, 0
+    route, status, failures = Route("GET /v1/jobs/{id}/stream", job_id), None, 0
     while True:
         asked_to_wait = 0.0
         try:
-            for event in _connection(http, job_id, {"after": after, "logs": logs}, deadline):
+            for event in _connection(http, route, {"after": after, "logs": logs}, deadline):
                 after, failures = event.id or after, 0
                 if event.type == "status":
                     # Each connection tells it afresh.
@@ -58,9 +58,9 @@ def follow(
         failures += 1
 
 
-def _connection(http: Http, job_id: str, query: dict[str, Any], deadline: Deadline) -> Iterator[StreamEvent]:
+def _connection(http: Http, route: Route, query: dict[str, Any], deadline: Deadline) -> Iterator[StreamEvent]:
     response = http.exchange(
-        Route("GET /v1/jobs/{id}/stream", job_id),
+        route,
         lambda response: response,
         query=query,
         keep_open=True,
@@ -69,6 +69,8 @@ def _connection(http: Http, job_id: str, query: dict[str, Any], deadline: Deadli
     )
     with closing(response), _cut_at(deadline, response):
         for frame in frames(response.iter_bytes()):
+            if frame.event == "error":
+                return  # The next connection is refused with the reason, if that lasts.
             data = json.loads(frame.data)
             kind = PAYLOADS.get(frame.event, Untyped)
             yield StreamEvent(frame.event, kind(data) if isinstance(data, dict) else data, frame.id)

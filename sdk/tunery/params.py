@@ -12,6 +12,24 @@ class AliasMove(TypedDict, total=False):
     model: Required[str]
 
 
+class AuditFilter(TypedDict, total=False):
+    #: Such as `file.deleted`, or `file` for all that happened to files.
+    action: str
+    #: The id of the last item of the page before.
+    after: str
+    #: Unix seconds, excluded.
+    end_time: int
+    key_id: str
+    #: At most 10,000.
+    limit: int
+    #: A project's id, or its name at the time.
+    project: str
+    #: Unix seconds, included.
+    start_time: int
+    target_id: str
+    user_id: str
+
+
 class ChatRequest(TypedDict, total=False):
     messages: Required[list[dict[str, Any]]]
     model: Required[str]
@@ -29,6 +47,8 @@ class ClassificationRequest(TypedDict, total=False):
 
 
 class ClusterChanges(TypedDict, total=False):
+    #: Turning it off refuses new command jobs. Those that exist go on.
+    allow_own_code: bool | None
     #: Projects, by id or name.
     grant: list[str]
     is_default: bool | None
@@ -38,6 +58,23 @@ class ClusterChanges(TypedDict, total=False):
     readmit_nodes: list[str]
     #: Their jobs that are already on the cluster run to their end.
     revoke: list[str]
+    #: Every project that will have the cluster. It confirms that they may read one another's data there, and
+    #: is needed to allow own code, and to grant a cluster that allows it.
+    shared_by: list[str] | None
+
+
+class CommandInput(TypedDict, total=False):
+    file: str | None
+    #: A path in one of the cluster's `readable_folders`.
+    folder: str | None
+    #: If it has not ended, this job waits for it.
+    job: str | None
+    #: Any base model, or a tuned model's own files.
+    model: str | None
+    #: Which of the job's outputs: by default `outputs` of a command, and `model` of a fine-tune.
+    output: str | None
+    #: The file is an archive, and the input is the folder that it is unpacked into.
+    unpack: bool | None
 
 
 class CompletionRequest(TypedDict, total=False):
@@ -74,9 +111,19 @@ class DeploymentSettings(TypedDict, total=False):
     target_requests: int | None
 
 
+class Distribution(TypedDict, total=False):
+    #: One for each GPU unless given, and at least one.
+    processes_per_node: int | None
+    type: Required[str]
+
+
 class ExpiresAfter(TypedDict, total=False):
     anchor: Required[str]
     seconds: Required[int]
+
+
+class Hashes(TypedDict, total=False):
+    sha256: Required[list[str]]
 
 
 class HyperparameterChoices(TypedDict, total=False):
@@ -196,6 +243,49 @@ class NewCluster(TypedDict, total=False):
     projects: list[str] | None
 
 
+class NewCommand(TypedDict, total=False):
+    #: The id of a workspace's snapshot, or of a file that is an archive.
+    code: str | None
+    #: Run by bash, in the code's folder. `${{inputs.x}}` and `${{outputs.y}}` become paths.
+    command: Required[str]
+    compute: Compute | None
+    #: Without it, each node runs the command once.
+    distribution: Distribution | None
+    #: End once the environment is built.
+    dry_run: bool | None
+    #: Environment variables. Their values may hold placeholders too.
+    env: dict[str, str] | None
+    #: A name, `name@version` or an id. The built-in `runtime` unless given.
+    environment: str | None
+    experiment: str | None
+    inputs: dict[str, CommandInput] | None
+    metadata: dict[str, str] | None
+    name: str | None
+    #: Folders to collect, besides `./outputs`.
+    outputs: list[str] | None
+    #: More variables, each with the name of the project secret that is its value. They are masked in logs.
+    secrets: dict[str, str] | None
+    #: After so long with no output and no call to `tunery.job`, the attempt counts as hung, and is tried
+    #: again.
+    stall_minutes: int | None
+
+
+class NewEnvironment(TypedDict, total=False):
+    #: The text of an `environment.yml`.
+    conda: str | None
+    #: Requirements to add to the built-in runtime.
+    extra_packages: list[str] | None
+    #: `docker://…`, or the path of an image in one of the cluster's `readable_folders`.
+    image: str | None
+    name: Required[str]
+    #: The text of a `pyproject.toml`.
+    pyproject: str | None
+    #: Such as `3.11`. For `requirements` and `pyproject`.
+    python: str | None
+    #: The text of a `requirements.txt`.
+    requirements: str | None
+
+
 class NewFineTune(TypedDict, total=False):
     compute: Compute | None
     #: End after preparation, with the job's `preflight` filled in.
@@ -276,6 +366,15 @@ class QuotaChanges(TypedDict, total=False):
     gpu_hours_per_month: float | None
     max_gpus: int | None
     max_priority: str | None
+    max_stored_bytes: int | None
+    model_requests_per_minute: int | None
+    #: For each of its keys. `null` goes back to the service's setting.
+    requests_per_minute: int | None
+
+
+class RateChanges(TypedDict, total=False):
+    model_requests_per_minute: int | None
+    requests_per_minute: int | None
 
 
 class Resumption(TypedDict, total=False):
@@ -284,6 +383,17 @@ class Resumption(TypedDict, total=False):
 
 
 Rollback = TypedDict("Rollback", {"from": "str | None"}, total=False)
+
+
+class SnapshotFile(TypedDict, total=False):
+    bytes: Required[int]
+    executable: bool
+    path: Required[str]
+    sha256: Required[str]
+
+
+class SnapshotFiles(TypedDict, total=False):
+    files: Required[list[SnapshotFile]]
 
 
 class UploadCompletion(TypedDict, total=False):

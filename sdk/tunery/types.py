@@ -53,6 +53,27 @@ class Attempt(Resource):
     submitted_at: int | None
 
 
+class AuditEvent(Resource):
+    #: Such as `file.deleted`.
+    action: str
+    actor: str
+    #: The client's IP address.
+    address: str | None
+    created_at: int
+    details: dict[str, Any]
+    id: str
+    key_id: str | None
+    key_name: str | None
+    object: str
+    #: Null for what no project owns.
+    project_id: str | None
+    project_name: str | None
+    #: The answer's `x-request-id`, which the log also carries.
+    request_id: str | None
+    target_id: str
+    user_id: str | None
+
+
 class Capabilities(Resource):
     capacity: Capacity | None
     default_gpus_per_node: int | None
@@ -63,6 +84,8 @@ class Capabilities(Resource):
     #: Whether only the newest, best and pinned checkpoints leave the cluster.
     rations_uploads: bool | None
     readable_folders: list[str] | None
+    #: Whether a command may bring a container image.
+    runs_images: bool | None
     #: Where jobs may go. If there are none, jobs may name any partition.
     shapes: list[Shape] | None
     #: Whether attempts use the same GPUs, with no scheduler to keep them apart.
@@ -93,6 +116,8 @@ class Checkpoint(Resource):
 
 
 class Cluster(Resource):
+    #: Whether this caller may run command jobs on it.
+    allows_own_code: bool
     #: As its worker last reported them.
     capabilities: Capabilities | None
     #: Nodes that failed a health check, and are avoided for now.
@@ -116,6 +141,20 @@ class Cluster(Resource):
     status_detail: str | None
     #: For its worker. Given once, when it is registered.
     token: str | None
+
+
+class CommandInput(Resource):
+    file: str | None
+    #: A path in one of the cluster's `readable_folders`.
+    folder: str | None
+    #: If it has not ended, this job waits for it.
+    job: str | None
+    #: Any base model, or a tuned model's own files.
+    model: str | None
+    #: Which of the job's outputs: by default `outputs` of a command, and `model` of a fine-tune.
+    output: str | None
+    #: The file is an archive, and the input is the folder that it is unpacked into.
+    unpack: bool | None
 
 
 class Deleted(Resource):
@@ -165,6 +204,43 @@ class DirectPart(Resource):
     bytes: int
     offset: int
     url: str
+
+
+class Distribution(Resource):
+    #: One for each GPU unless given, and at least one.
+    processes_per_node: int | None
+    type: str
+
+
+class Environment(Resource):
+    #: The last on each cluster, without its log.
+    builds: list[EnvironmentBuild]
+    #: The text of an `environment.yml`.
+    conda: str | None
+    created_at: int
+    #: Requirements to add to the built-in runtime.
+    extra_packages: list[str] | None
+    id: str
+    #: `docker://…`, or the path of an image on the cluster.
+    image: str | None
+    name: str
+    object: str
+    #: The text of a `pyproject.toml`.
+    pyproject: str | None
+    #: Such as `3.11`. For `requirements` and `pyproject`.
+    python: str | None
+    #: The text of a `requirements.txt`.
+    requirements: str | None
+    version: int
+
+
+class EnvironmentBuild(Resource):
+    cluster: str
+    finished_at: int
+    #: The job that it was built for.
+    job_id: str
+    log: str | None
+    status: str
 
 
 class ExcludedNode(Resource):
@@ -226,6 +302,10 @@ class FileReport(Resource):
     valid_records: int | None
 
 
+class Hashes(Resource):
+    sha256: list[str]
+
+
 class HyperparameterChoices(Resource):
     activation_checkpointing: bool | None
     augment: bool | None
@@ -268,9 +348,15 @@ class Interruption(Resource):
 
 
 class Job(Resource):
+    code: str | None
+    command: str | None
     compute: JobCompute
     created_at: int
+    distribution: Distribution | None
     dry_run: bool
+    env: dict[str, str] | None
+    #: `name@version`, or `runtime`.
+    environment: str | None
     error: JobError | None
     experiment: str | None
     fine_tuned_model: str | None
@@ -278,38 +364,43 @@ class Job(Resource):
     from_checkpoint: str | None
     #: Allocated time alone, over all attempts.
     gpu_hours: float
-    hold_out: bool
-    hyperparameters: HyperparameterChoices
+    hold_out: bool | None
+    hyperparameters: HyperparameterChoices | None
     id: str
+    inputs: dict[str, CommandInput] | None
     kind: str
-    merge_weights: bool
+    merge_weights: bool | None
     metadata: dict[str, str] | None
     #: With every default resolved, once the training file has been read.
-    method: Method
-    model: str
+    method: Method | None
+    model: str | None
     #: The commit of the base model that the job is pinned to.
-    model_revision: str
+    model_revision: str | None
     name: str | None
     object: str
     #: The project's id.
     organization_id: str
-    #: What preparation found: token counts, the records that were cut or dropped, steps, memory and GPU-
-    #: hours.
+    outputs: list[str] | None
+    #: What preparation found. Of a fine-tune: token counts, the records that were cut or dropped, steps,
+    #: memory and GPU-hours. Of any dry run: the batch script, and Slurm's answer to it.
     preflight: dict[str, Any] | None
     #: While it waits for its turn in Tunery's own queue: 1 is next.
     queue_position: int | None
-    result_files: list[str]
-    sample_prompts: list[str]
+    result_files: list[str] | None
+    sample_prompts: list[str] | None
     #: Filled in when the job succeeds.
-    samples: list[Sample]
-    seed: int
-    skip_invalid_records: bool
+    samples: list[Sample] | None
+    #: Each variable, and the name of its secret.
+    secrets: dict[str, str] | None
+    seed: int | None
+    skip_invalid_records: bool | None
+    stall_minutes: int | None
     status: str
     #: What the job is doing or waiting for.
     status_detail: str
     suffix: str | None
     trained_tokens: int | None
-    training_file: str
+    training_file: str | None
     validation_file: str | None
 
 
@@ -349,6 +440,17 @@ class JobEvent(Resource):
     message: str
     object: str
     type: str
+
+
+class KeyLimits(Resource):
+    #: The key's.
+    id: str
+    #: The same for calls to models.
+    model_requests_per_minute: int | None
+    object: str
+    project_id: str
+    #: For each key, in each API process. Null leaves it to the project's limit, then to the service's.
+    requests_per_minute: int | None
 
 
 class LabelCount(Resource):
@@ -512,8 +614,14 @@ class Project(Resource):
     #: The most GPUs that its jobs may hold at once, over all clusters.
     max_gpus: int | None
     max_priority: str
+    #: Beyond this, uploads, imports and new jobs are refused.
+    max_stored_bytes: int | None
+    #: The same for calls to models.
+    model_requests_per_minute: int | None
     name: str
     object: str
+    #: For each key, in each API process. Null leaves it to the project's limit, then to the service's.
+    requests_per_minute: int | None
 
 
 class ProjectSecret(Resource):
@@ -522,6 +630,11 @@ class ProjectSecret(Resource):
     name: str
     object: str
     updated_at: int
+
+
+class ReceivedContents(Resource):
+    bytes: int
+    files: int
 
 
 class ReplicaLog(Resource):
@@ -579,6 +692,26 @@ class Shape(Resource):
     priorities: list[str]
 
 
+class Snapshot(Resource):
+    bytes: int
+    created_at: int
+    file_count: int
+    id: str
+    object: str
+    workspace: str
+
+
+class SnapshotFile(Resource):
+    bytes: int
+    executable: bool | None
+    path: str
+    sha256: str
+
+
+class SnapshotFiles(Resource):
+    files: list[SnapshotFile]
+
+
 class Upload(Resource):
     bytes: int
     created_at: int
@@ -601,25 +734,10 @@ class UploadPart(Resource):
     upload_id: str
 
 
-class Environment(Resource):
-    id: str
-
-
-class EnvironmentBuild(Resource):
-    cluster: str
-
-
-class Snapshot(Resource):
-    id: str
-
-
-class SnapshotFile(Resource):
-    path: str
-
-
-class SnapshotFiles(Resource):
-    files: list[SnapshotFile]
-
-
 class Workspace(Resource):
+    created_at: int
     id: str
+    #: The newest snapshot's id.
+    latest_snapshot: str | None
+    name: str
+    object: str

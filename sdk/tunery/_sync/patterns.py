@@ -1,4 +1,4 @@
-"""One ignore file, read as git reads it."""
+"""One ignore file, read as git reads it. The pathspec package differs from git in brackets and escapes."""
 
 from __future__ import annotations
 

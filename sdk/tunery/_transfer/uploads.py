@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import sys
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import TYPE_CHECKING, Any
+import threading
+from queue import SimpleQueue
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tunery import types
 from tunery._http import Http, Route
@@ -21,6 +22,15 @@ if TYPE_CHECKING:
 PART_BYTES = 16 << 20
 MOST_PARTS = 10_000
 PARTS_AT_ONCE = 4
+# Where FIPS rules are enforced, MD5 must be declared a mere checksum.
+MD5_OPTIONS: dict[str, Any] = {"usedforsecurity": False} if sys.version_info >= (3, 9) else {}
+
+
+class SentPart(NamedTuple):
+    number: int
+    size: int
+    sha256: str
+    id: str
 
 
 class ResumableUpload:
@@ -46,46 +56,48 @@ class ResumableUpload:
     def _finish(self, upload: types.Upload, sent: dict[str, Any]) -> types.File:
         if upload.status not in ("pending", "completed"):
             raise Conflict(f"The upload {upload.id} is {upload.status}.", 409, "upload_closed")
-        md5 = hashlib.md5(**({"usedforsecurity": False} if sys.version_info >= (3, 9) else {}))  # type: ignore[arg-type, unused-ignore]
-        under_way: dict[Future[str], tuple[str, str, int]] = {}
-        progress = Progress(upload.filename, self._source.size, self._http.progress)
+        md5, under_way = hashlib.md5(**MD5_OPTIONS), 0
+        finished: SimpleQueue[SentPart | Exception] = SimpleQueue()
 
-        def settle(most: int) -> None:
-            while len(under_way) > most:
-                for future in sorted(wait(under_way, None, FIRST_COMPLETED).done, key=_failed):
-                    number, sha256, size = under_way.pop(future)
-                    sent[number] = [sha256, future.result()]
-                    self._journal.write({"upload": upload.id, "parts": sent})
-                    progress.add(size)
+        def send(number: int, part: bytes, sha256: str) -> None:
+            try:
+                finished.put(SentPart(number, len(part), sha256, self._send(upload, number, part)))
+            except Exception as error:
+                finished.put(error)
 
-        pool = ThreadPoolExecutor(PARTS_AT_ONCE)
-        try:
-            with progress:
-                for index, part in enumerate(self._source.parts(self._part_bytes)):
-                    md5.update(part)
-                    sha256 = hashlib.sha256(part).hexdigest()
-                    if sent.get(str(index), [None])[0] == sha256:
-                        progress.add(len(part))
-                        continue
-                    under_way[pool.submit(self._send, upload, index, part)] = (str(index), sha256, len(part))
-                    settle(PARTS_AT_ONCE - 1)
-                settle(0)
-        finally:
-            pool.shutdown(wait=False)
-        part_ids = [sent[str(index)][1] for index in range(len(sent))]
+        def settle_one() -> None:
+            part = finished.get()
+            if isinstance(part, Exception):
+                raise part
+            sent[str(part.number)] = [part.sha256, part.id]
+            self._journal.write({"upload": upload.id, "parts": sent})
+            progress.add(part.size)
+
+        with Progress(upload.filename, self._source.size, self._http.progress) as progress:
+            for number, part in enumerate(self._source.parts(self._part_bytes)):
+                md5.update(part)
+                sha256 = hashlib.sha256(part).hexdigest()
+                if sent.get(str(number), [None])[0] == sha256:
+                    progress.add(len(part))
+                    continue
+                # Not a thread pool, which would keep the process alive after Ctrl-C.
+                threading.Thread(target=send, args=(number, part, sha256), daemon=True).start()
+                under_way += 1
+                if under_way == PARTS_AT_ONCE:
+                    settle_one()
+                    under_way -= 1
+            for _ in range(under_way):
+                settle_one()
+        part_ids = [sent[str(number)][1] for number in range(len(sent))]
         file = self._uploads.complete(upload.id, part_ids=part_ids, md5=md5.hexdigest()).file
         self._journal.remove()
         assert file is not None, "a completed upload has its file"
         return file
 
-    def _send(self, upload: types.Upload, index: int, part: bytes) -> str:
+    def _send(self, upload: types.Upload, number: int, part: bytes) -> str:
         if not upload.get("direct_parts"):
             return self._uploads.add_part(upload.id, part).id
-        route = Route(f"PUT {upload['direct_parts'][index]['url']}")
+        route = Route(f"PUT {upload['direct_parts'][number]['url']}")
         return self._http.exchange(
             route, lambda answer: answer.headers["etag"], content=lambda: part, repeatable=True
         )
-
-
-def _failed(future: Future[str]) -> bool:
-    return future.exception() is not None

@@ -50,7 +50,7 @@ def upload(client, content, name):
 
 
 def start(client, command, files=None, **request):
-    """The job's id. `files` become its code. On the clusters of `up`, the client must be an instance admin."""
+    """The job's id. `files` become its code. On the clusters of `up`, it takes an instance admin."""
     if files:
         request["code"] = upload(client, archive(files), "code.tar.gz")
     request["compute"] = {**CPU, **request.get("compute", {})}

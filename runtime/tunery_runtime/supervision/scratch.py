@@ -8,6 +8,7 @@ import re
 import shutil
 import socket
 import tempfile
+import uuid
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Iterator
@@ -17,6 +18,8 @@ from tunery_runtime.supervision.run_folder import node_name
 
 # Locked for as long as its supervisor lives.
 HELD = "held"
+# A socket's path has 107 bytes. A DataLoader whose workers cannot make theirs waits for ever.
+LONGEST_TMPDIR_BYTES = 64
 
 
 def scratch_dir(spec: dict[str, Any]) -> Path:
@@ -51,6 +54,20 @@ def node_folder(scratch: Path) -> Iterator[Path]:
     finally:
         lock.close()
         shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def short_name(folder: Path) -> Iterator[Path]:
+    """A path to the folder that leaves room for a socket's name below it, where one can be had."""
+    link = Path("/tmp", f"tunery-{uuid.uuid4().hex[:12]}")
+    if len(os.fsencode(folder)) > LONGEST_TMPDIR_BYTES:
+        with suppress(OSError):
+            link.symlink_to(folder)
+    try:
+        yield link if link.is_symlink() else folder
+    finally:
+        with suppress(OSError):
+            link.unlink()
 
 
 def _remove_abandoned(scratch: Path, prefix: str) -> None:

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from tunery_runtime.supervision import outputs
+from tunery_runtime.supervision import outputs, scratch
 from tunery_runtime.supervision.command import shell, variables
 from tunery_runtime.supervision.curves import Curves
 from tunery_runtime.supervision.endings import Ending
@@ -51,6 +51,8 @@ class Command(Program):
             cleanup.callback(self._warn_of_omissions)
             curves = Curves(folder, [working_dir, folder.path / "outputs"], self._task["distributed"])
             cleanup.callback(curves.finish)
+        tmpdir = cleanup.enter_context(scratch.short_name(Path(environments[0]["TMPDIR"])))
+        environments = [{**env, "TMPDIR": str(tmpdir)} for env in environments]
         cleanup.callback(self.ranks.kill_all)
         own = variables.for_command(self._spec, environments, self._secret_variables, self._node_folder)
         for given, env in zip(environments, own):

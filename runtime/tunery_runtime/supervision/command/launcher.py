@@ -20,7 +20,6 @@ SWITCHES = (
     "--standalone",
     "--use-env",
     "--virtual-local-rank",
-    "--print-completion",
 )
 # Where a rank is and what it may use was settled by the job.
 SETTLED = ("MASTER_ADDR", "MASTER_PORT", "OMP_NUM_THREADS", "CUDA_VISIBLE_DEVICES", "ACCELERATE_USE_CPU")

@@ -31,7 +31,7 @@ LAUNCHERS = (
     "accelerate-launch",
     "deepspeed",
 )
-# torchrun looks this setting up among its plug-ins, and quotes it when it finds none.
+# A torchrun that is reached past its stand-in reads this as a number, and so stops and quotes it.
 NO_SECOND_LAUNCHER = (
     "Tunery has already started one process for each rank. Begin the command with plain torchrun or "
     "python, or leave distribution out"
@@ -92,7 +92,8 @@ def _as_under_torchrun(spec: dict[str, Any], given: dict[str, str]) -> dict[str,
         "TORCHELASTIC_RESTART_COUNT": "0",
         "TORCHELASTIC_MAX_RESTARTS": "0",
         "TORCH_NCCL_ASYNC_ERROR_HANDLING": given.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "1"),
-        "PET_LOGS_SPECS": NO_SECOND_LAUNCHER,
+        "PET_MAX_RESTARTS": NO_SECOND_LAUNCHER,
+        "PET_MONITOR_INTERVAL": NO_SECOND_LAUNCHER,
     }
     if spec["gpus_per_node"] == 0:
         # Without this, accelerate and the Trainer train alone on each rank, and say nothing.

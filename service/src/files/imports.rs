@@ -4,7 +4,6 @@ use futures::{StreamExt, TryStreamExt};
 use object_store::GetOptions;
 use reqwest::Response;
 use serde::{Deserialize, Serialize};
-use tunery_protocol::secret::Secret;
 use url::Url;
 use utoipa::ToSchema;
 
@@ -25,7 +24,7 @@ pub struct NewImport {
     pub url: Option<Url>,
     #[schema(inline)]
     pub huggingface: Option<HubDataset>,
-    /// The name of a project secret, sent as the bearer token.
+    /// The name of a project secret, sent as the bearer token. It must list the host of `url` among its `hosts`.
     pub secret: Option<String>,
     pub filename: Option<String>,
     /// `fine-tune` unless given.
@@ -53,7 +52,7 @@ pub(crate) enum Import {
 
 impl Service {
     pub async fn import_file(&self, caller: &Caller, new: NewImport) -> Result<File> {
-        let token = self.token(&caller.project_id, new.secret.as_deref()).await?;
+        
         let last_segment = |url: &Url| {
             let segment = url.path_segments().and_then(|mut all| all.rfind(|segment| !segment.is_empty()));
             segment.unwrap_or(outbound::host(url)).to_owned()
@@ -61,7 +60,7 @@ impl Service {
         let (name, import) = match (new.url, new.huggingface) {
             (Some(url), None) if matches!(url.scheme(), "s3" | "gs" | "az") => {
                 self.require_listed(&url)?;
-                if token.is_some() {
+                if new.secret.is_some() {
                     return Err(Error::invalid_value(
                         "secret",
                         "buckets are read with the service's keys; leave it out",
@@ -71,10 +70,12 @@ impl Service {
             }
             (Some(url), None) => {
                 self.outbound.check(&url).map_err(|error| error.about("url"))?;
-                (last_segment(&url), Import::Web { url, secret: new.secret })
+                self.token_for(&url, &caller.project_id, new.secret.as_deref()).await?;
+(last_segment(&url), Import::Web { url, secret: new.secret })
             }
             (None, Some(wanted)) => {
-                let pinned = self.pin_dataset(&wanted, token.as_ref()).await?;
+                let token = self.token_for_hub(&caller.project_id, new.secret.as_deref()).await?;
+let pinned = self.pin_dataset(&wanted, token.as_ref()).await?;
                 let (revision, paths) = (pinned.revision, pinned.paths);
                 (pinned.name, Import::Hub { dataset: wanted.dataset, revision, paths, secret: new.secret })
             }
@@ -97,11 +98,11 @@ impl Service {
     pub(super) async fn download(&self, project_id: &str, import: &Import) -> Result<ByteStream> {
         match import {
             Import::Web { url, secret } => {
-                let token = self.token(project_id, secret.as_deref()).await?;
-                self.body(url, self.outbound.get(url, token.as_ref()).await?)
+                let token = self.token_for(url, project_id, secret.as_deref()).await?;
+self.body(url, self.outbound.get(url, token.as_ref()).await?)
             }
             Import::Hub { dataset, revision, paths, secret } => {
-                let token = self.token(project_id, secret.as_deref()).await?;
+                let token = self.token_for_hub(project_id, secret.as_deref()).await?;
                 let mut archive = Archive::new(self)?;
                 for path in paths {
                     let file = ["datasets", dataset, "resolve", revision, path];
@@ -159,12 +160,6 @@ impl Service {
     pub(crate) fn listed_bucket(&self, url: &Url) -> Result<Storage> {
         self.require_listed(url)?;
         storage::connect(url, self.settings.storage.instance_credentials).map_err(unreadable)
-    }
-
-    pub(crate) async fn token(&self, project_id: &str, secret: Option<&str>) -> Result<Option<Secret>> {
-        let Some(name) = secret else { return Ok(None) };
-        // A token pasted from a file often ends in a newline, which no header may hold.
-        Ok(Some(self.reveal_secret(project_id, name).await?.expose().trim().to_owned().into()))
     }
 
     fn require_listed(&self, url: &Url) -> Result<()> {

@@ -132,7 +132,7 @@ impl Service {
     }
 
     async fn hub_token(&self, project_id: &str) -> Result<Option<Secret>> {
-        match self.token(project_id, Some(TOKEN)).await {
+        match self.token_for_hub(project_id, Some(TOKEN)).await {
             Err(Error::Refused(why)) if why.kind == RefusalKind::NotFound => Ok(None),
             token => token,
         }

@@ -1,17 +1,19 @@
 //! The one HTTP client for addresses that users give. It applies the rule to every hop.
 
+pub(crate) mod dispatch;
 pub mod rule;
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use ipnet::IpNet;
-use reqwest::{Response, dns, header::LOCATION, redirect};
+use reqwest::{Method, RequestBuilder, Response, dns, header::LOCATION, redirect};
 use tunery_protocol::secret::Secret;
 use url::{Host, Url};
 
 use crate::{Error, Result};
 
 const MAX_REDIRECTS: usize = 10;
+const LOOK_UP_PATIENCE: Duration = Duration::from_secs(3);
 
 /// For transfers that may be long but must keep moving.
 pub(crate) fn patient_client() -> reqwest::ClientBuilder {
@@ -97,14 +99,32 @@ impl Client {
         guard.judge(literal).map_err(|why| blocked(url, &why))
     }
 
+    /// For an address that is kept for later. A name that does not resolve now is judged when it is connected to.
+    pub async fn vet(&self, url: &Url) -> Result<()> {
+        if url.as_str().len() > 2048 {
+            return Err(Error::invalid("invalid_url", "Give an address of up to 2048 characters."));
+        }
+        self.check(url)?;
+        let Some(Ok(name)) = url.domain().map(str::parse) else { return Ok(()) };
+        let guard = Guard { allowed: self.allowed.clone(), tls: url.scheme() == "https" };
+        match tokio::time::timeout(LOOK_UP_PATIENCE, dns::Resolve::resolve(&guard, name)).await {
+            Ok(Err(error)) => error.downcast_ref().map_or(Ok(()), |why| Err(blocked(url, why))),
+            _ => Ok(()),
+        }
+    }
+
+    /// One that follows no redirect.
+    pub fn request(&self, method: Method, url: &Url) -> Result<RequestBuilder> {
+        self.check(url)?;
+        Ok(if url.scheme() == "https" { &self.secure } else { &self.plain }.request(method, url.clone()))
+    }
+
     /// Follows redirects itself. The token goes to the first origin only.
     pub async fn get(&self, first: &Url, token: Option<&Secret>) -> Result<Response> {
         let mut url = first.clone();
         for _ in 0..=MAX_REDIRECTS {
-            self.check(&url)?;
-            let mut request =
-                if url.scheme() == "https" { &self.secure } else { &self.plain }.get(url.clone());
-            if let Some(token) = token.filter(|_| url.origin() == first.origin()) {
+            let mut request = self.request(Method::GET, &url)?;
+if let Some(token) = token.filter(|_| url.origin() == first.origin()) {
                 request = request.bearer_auth(token.expose());
             }
             let response = request.send().await.map_err(|error| unreachable(&url, error))?;
@@ -131,12 +151,36 @@ fn blocked(url: &Url, why: &Blocked) -> Error {
 }
 
 pub(crate) fn unreachable(url: &Url, error: reqwest::Error) -> Error {
+    failure(url, error, |cause| {
+        let message = format!("The download from {} failed ({cause:#}). Check the address and try again.", host(url));
+        Error::unavailable("download_failed", message)
+    })
+}
+
+/// For a request that is no download.
+pub(crate) fn unanswered(url: &Url, error: reqwest::Error) -> Error {
+    failure(url, error, |cause| {
+        let message = format!("{} did not answer ({}). Check the address and the server.", host(url), cause.root_cause());
+        Error::conflict("no_answer", message)
+    })
+}
+
+fn failure(url: &Url, error: reqwest::Error, otherwise: impl FnOnce(&anyhow::Error) -> Error) -> Error {
     let error = anyhow::Error::from(error.without_url());
     match error.chain().find_map(|cause| cause.downcast_ref()) {
         Some(why) => blocked(url, why),
-        None => Error::unavailable(
-            "download_failed",
-            format!("The download from {} failed ({error:#}). Check the address and try again.", host(url)),
-        ),
+        None => otherwise(&error),
     }
+}
+
+/// As much of the body as arrives, up to a limit. The rest is never read.
+pub(crate) async fn beginning(mut response: Response, bytes: usize) -> String {
+    let mut body = Vec::new();
+    while body.len() < bytes
+        && let Ok(Some(chunk)) = response.chunk().await
+    {
+        body.extend_from_slice(&chunk);
+    }
+    body.truncate(bytes);
+    crate::text::storable(&String::from_utf8_lossy(&body))
 }

@@ -82,7 +82,7 @@ pub struct ServeOptions {
     /// The first start gives the instance admin this key, in place of a random one.
     #[arg(long, env = "TUNERY_ADMIN_KEY", hide_env_values = true)]
     pub admin_key: Option<Secret>,
-    /// Encrypts project secrets: 32 or more random characters. `up` makes its own.
+    /// Encrypts project secrets and webhooks' signing secrets: 32 or more random characters. `up` makes its own.
     #[arg(long, env = "TUNERY_SECRET_KEY", hide_env_values = true)]
     pub secret_key: Option<Secret>,
     /// Holds a dataset while it is read, so it needs room for three times the largest.
@@ -90,7 +90,7 @@ pub struct ServeOptions {
     pub scratch_dir: Option<PathBuf>,
     #[command(flatten)]
     pub hub: HubOptions,
-    /// Private or loopback ranges that users' imports may reach, such as 10.1.0.0/16.
+    /// Private or loopback ranges that users' imports, webhooks and integrations may reach, such as 10.1.0.0/16.
     #[arg(long, env = "TUNERY_OUTBOUND_ALLOW", value_parser = list::<IpNet>, default_value = "", hide_default_value = true)]
     outbound_allow: List<IpNet>,
     /// Bucket prefixes that every project may import from.
@@ -116,6 +116,12 @@ pub struct ServeOptions {
     /// A job waits this long after its second fault in a row, and twice as long after each further one.
     #[arg(long, env = "TUNERY_RETRY_SECONDS", default_value_t = 5, value_parser = 0..=600)]
     retry_seconds: i64,
+    /// A webhook is tried again this long after it first fails, and four times as long after each further failure.
+    #[arg(long, env = "TUNERY_WEBHOOK_RETRY_SECONDS", default_value_t = 5, value_parser = 0..=600)]
+    webhook_retry_seconds: i64,
+    /// A worker that has not been heard for this long is announced as silent. A sound one calls every 10 seconds.
+    #[arg(long, env = "TUNERY_WORKER_SILENCE_SECONDS", default_value_t = 120, value_parser = 1..=86_400)]
+    worker_silence_seconds: i64,
     #[command(flatten)]
     bounds: crate::bounds::BoundOptions,
     #[command(flatten)]
@@ -292,6 +298,8 @@ impl ServeOptions {
             replica_idle_seconds: self.replica_idle_seconds,
             cold_start_wait: Duration::from_secs(self.cold_start_seconds.into()),
             first_retry_wait: Duration::from_secs(self.retry_seconds as u64),
+first_webhook_wait: Duration::from_secs(self.webhook_retry_seconds as u64),
+worker_silence: Duration::from_secs(self.worker_silence_seconds as u64),
         })
     }
 }

@@ -19,6 +19,8 @@ pub enum Topic<'a> {
     Chores,
     Files,
     Attempts,
+    /// Something is to be sent to a user's server.
+    Outgoing,
     /// Keys, names and replicas, which the gateway remembers.
     Routes,
     Job(&'a str),
@@ -30,7 +32,8 @@ impl Topic<'_> {
             Self::Chores => "chores",
             Self::Files => "files",
             Self::Attempts => "attempts",
-            Self::Routes => "routes",
+            Self::Outgoing => "outgoing",
+Self::Routes => "routes",
             Self::Job(id) => id,
         }
     }

@@ -27,6 +27,10 @@ pub struct Settings {
     pub cold_start_wait: Duration,
     /// The wait after a job's second setback in a row. It doubles with each further one.
     pub first_retry_wait: Duration,
+    /// The wait after a delivery's first failure.
+    pub first_webhook_wait: Duration,
+    /// How long a worker may go unheard before that is announced.
+    pub worker_silence: Duration,
 }
 
 #[derive(Clone, Debug)]

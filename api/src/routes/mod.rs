@@ -14,6 +14,7 @@ mod limits;
 mod models;
 mod secrets;
 mod uploads;
+mod webhooks;
 mod worker;
 mod workspaces;
 
@@ -35,5 +36,6 @@ pub fn all() -> Routes {
         .merge(secrets::routes())
         .merge(uploads::routes())
         .merge(workspaces::routes())
+.merge(webhooks::routes())
         .nest("/worker/v1", worker::routes())
 }

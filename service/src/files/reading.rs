@@ -13,6 +13,7 @@ use crate::{
     chores::Status,
     scratch::BUFFER_BYTES,
     text,
+    webhooks::events,
 };
 
 struct Reading {
@@ -88,8 +89,8 @@ impl Service {
         read: Option<&Reading>,
     ) -> Result<()> {
         let mut tx = self.db().begin().await?;
-        sqlx::query(
-            "UPDATE files SET status = $2, status_details = $3, report = $4, records_blob_id = $5, record_offsets = $6,
+        let settled = sqlx::query(
+"UPDATE files SET status = $2, status_details = $3, report = $4, records_blob_id = $5, record_offsets = $6,
                  images_blob_id = $7
              WHERE id = $1 AND status = 'uploaded'",
         )
@@ -102,7 +103,10 @@ impl Service {
 .bind(read.and_then(|read| Some(read.images.as_ref()?.id)))
         .execute(&mut *tx)
         .await?;
-        changes::announce(&mut *tx, Topic::Files).await?;
+        if settled.rows_affected() == 1 {
+events::about_file(&mut tx, id).await?;
+}
+changes::announce(&mut *tx, Topic::Files).await?;
         Ok(tx.commit().await?)
     }
 }

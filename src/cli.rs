@@ -298,8 +298,8 @@ impl ServeOptions {
             replica_idle_seconds: self.replica_idle_seconds,
             cold_start_wait: Duration::from_secs(self.cold_start_seconds.into()),
             first_retry_wait: Duration::from_secs(self.retry_seconds as u64),
-first_webhook_wait: Duration::from_secs(self.webhook_retry_seconds as u64),
-worker_silence: Duration::from_secs(self.worker_silence_seconds as u64),
+            first_webhook_wait: Duration::from_secs(self.webhook_retry_seconds as u64),
+            worker_silence: Duration::from_secs(self.worker_silence_seconds as u64),
         })
     }
 }

@@ -33,7 +33,7 @@ impl Topic<'_> {
             Self::Files => "files",
             Self::Attempts => "attempts",
             Self::Outgoing => "outgoing",
-Self::Routes => "routes",
+            Self::Routes => "routes",
             Self::Job(id) => id,
         }
     }

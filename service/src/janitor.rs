@@ -24,7 +24,7 @@ impl Service {
         .execute(self.db())
         .await?;
         self.discard_spent_uploads().await?;
-self.forget_old_deliveries().await?;
+        self.forget_old_deliveries().await?;
         // The grace period covers the moment between storing a blob and committing the row that uses it.
         sqlx::query(
             "WITH unused AS (

@@ -62,7 +62,14 @@ impl Service {
         .fetch_one(&mut *tx)
         .await?;
         let details = json!({"name": secret.name, "hosts": secret.hosts});
-        audit::record(&mut *tx, caller, "secret.stored", Target::in_project(&caller.project_id, &secret.id), details).await?;
+        audit::record(
+            &mut *tx,
+            caller,
+            "secret.set",
+            Target::in_project(&caller.project_id, &secret.id),
+            details,
+        )
+        .await?;
         tx.commit().await?;
         Ok(secret)
     }
@@ -82,13 +89,14 @@ impl Service {
 
     pub async fn delete_secret(&self, caller: &Caller, id_or_name: &str) -> Result<Deleted> {
         let mut tx = self.db().begin().await?;
-        let (id, name): (String, String) =
-            sqlx::query_as("DELETE FROM secrets WHERE project_id = $1 AND $2 IN (id, name) RETURNING id, name")
-                .bind(&caller.project_id)
-                .bind(id_or_name)
-                .fetch_optional(&mut *tx)
-                .await?
-                .ok_or_else(|| no_such_secret(id_or_name))?;
+        let (id, name): (String, String) = sqlx::query_as(
+            "DELETE FROM secrets WHERE project_id = $1 AND $2 IN (id, name) RETURNING id, name",
+        )
+        .bind(&caller.project_id)
+        .bind(id_or_name)
+        .fetch_optional(&mut *tx)
+        .await?
+        .ok_or_else(|| no_such_secret(id_or_name))?;
         let target = Target::in_project(&caller.project_id, &id);
         audit::record(&mut *tx, caller, "secret.deleted", target, json!({"name": name})).await?;
         tx.commit().await?;
@@ -108,14 +116,26 @@ impl Service {
     }
 
     /// For a request to an address that a user gave.
-    pub(crate) async fn token_for(&self, url: &Url, project_id: &str, secret: Option<&str>) -> Result<Option<Secret>> {
+    pub(crate) async fn token_for(
+        &self,
+        url: &Url,
+        project_id: &str,
+        secret: Option<&str>,
+    ) -> Result<Option<Secret>> {
         self.token(project_id, secret, url, |hosts| hosts.iter().any(|host| is_at(url, host))).await
     }
 
     /// The operator chose the hub, so it need not be listed.
-    pub(crate) async fn token_for_hub(&self, project_id: &str, secret: Option<&str>) -> Result<Option<Secret>> {
+    pub(crate) async fn token_for_hub(
+        &self,
+        project_id: &str,
+        secret: Option<&str>,
+    ) -> Result<Option<Secret>> {
         let hub = &self.settings.hub_url;
-        self.token(project_id, secret, hub, |hosts| hosts.is_empty() || hosts.iter().any(|host| is_at(hub, host))).await
+        self.token(project_id, secret, hub, |hosts| {
+            hosts.is_empty() || hosts.iter().any(|host| is_at(hub, host))
+        })
+        .await
     }
 
     async fn token(
@@ -197,10 +217,19 @@ mod tests {
 
     #[test]
     fn a_host_opens_exactly_its_name_and_port() {
-        let opens = |host: &str, url: &str| is_at(&url.parse().unwrap(), &parse_hosts(&[host.into()]).unwrap()[0]);
-        assert!(opens("Lab.example", "https://lab.example:443/x") && opens("lab.example:443", "https://LAB.example"));
+        let opens =
+            |host: &str, url: &str| is_at(&url.parse().unwrap(), &parse_hosts(&[host.into()]).unwrap()[0]);
+        assert!(
+            opens("Lab.example", "https://lab.example:443/x")
+                && opens("lab.example:443", "https://LAB.example")
+        );
         assert!(opens("[::1]:5000", "http://[0::1]:5000/") && opens("lab.example:80", "http://lab.example"));
-        for url in ["https://lab.example:8443", "https://a.lab.example", "https://lab.example.org", "https://x.example/lab.example"] {
+        for url in [
+            "https://lab.example:8443",
+            "https://a.lab.example",
+            "https://lab.example.org",
+            "https://x.example/lab.example",
+        ] {
             assert!(!opens("lab.example", url), "{url}");
         }
         assert!(!opens("lab.example:5000", "https://lab.example"));

@@ -18,7 +18,11 @@ pub fn check_length(param: &str, text: &str, max: usize) -> Result<()> {
 
 /// At most so many characters, with a mark where it was cut.
 pub fn shortened(text: &str, most: usize) -> String {
-    if text.chars().nth(most).is_none() { text.to_owned() } else { text.chars().take(most - 1).chain(['…']).collect() }
+    if text.chars().nth(most).is_none() {
+        text.to_owned()
+    } else {
+        text.chars().take(most - 1).chain(['…']).collect()
+    }
 }
 
 /// PostgreSQL cannot store NUL, and a traceback or a record may hold one.

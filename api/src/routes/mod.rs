@@ -36,6 +36,6 @@ pub fn all() -> Routes {
         .merge(secrets::routes())
         .merge(uploads::routes())
         .merge(workspaces::routes())
-.merge(webhooks::routes())
+        .merge(webhooks::routes())
         .nest("/worker/v1", worker::routes())
 }

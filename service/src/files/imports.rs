@@ -52,7 +52,6 @@ pub(crate) enum Import {
 
 impl Service {
     pub async fn import_file(&self, caller: &Caller, new: NewImport) -> Result<File> {
-        
         let last_segment = |url: &Url| {
             let segment = url.path_segments().and_then(|mut all| all.rfind(|segment| !segment.is_empty()));
             segment.unwrap_or(outbound::host(url)).to_owned()
@@ -71,11 +70,11 @@ impl Service {
             (Some(url), None) => {
                 self.outbound.check(&url).map_err(|error| error.about("url"))?;
                 self.token_for(&url, &caller.project_id, new.secret.as_deref()).await?;
-(last_segment(&url), Import::Web { url, secret: new.secret })
+                (last_segment(&url), Import::Web { url, secret: new.secret })
             }
             (None, Some(wanted)) => {
                 let token = self.token_for_hub(&caller.project_id, new.secret.as_deref()).await?;
-let pinned = self.pin_dataset(&wanted, token.as_ref()).await?;
+                let pinned = self.pin_dataset(&wanted, token.as_ref()).await?;
                 let (revision, paths) = (pinned.revision, pinned.paths);
                 (pinned.name, Import::Hub { dataset: wanted.dataset, revision, paths, secret: new.secret })
             }
@@ -99,7 +98,7 @@ let pinned = self.pin_dataset(&wanted, token.as_ref()).await?;
         match import {
             Import::Web { url, secret } => {
                 let token = self.token_for(url, project_id, secret.as_deref()).await?;
-self.body(url, self.outbound.get(url, token.as_ref()).await?)
+                self.body(url, self.outbound.get(url, token.as_ref()).await?)
             }
             Import::Hub { dataset, revision, paths, secret } => {
                 let token = self.token_for_hub(project_id, secret.as_deref()).await?;

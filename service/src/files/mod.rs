@@ -26,8 +26,7 @@ use crate::{
     changes::Topic,
     chores,
     error::on_constraint,
-    text,
-    webhooks,
+    text, webhooks,
     wire::{Deleted, Page, PageQuery, Timestamp, new_id, object_tag},
 };
 
@@ -215,9 +214,9 @@ pub(crate) async fn insert(
     if !ready {
         let chore = if blob_id.is_some() { chores::Kind::ReadFile } else { chores::Kind::FetchFile };
         chores::enqueue(tx, chore, &id).await?;
-} else if info.purpose != Purpose::FineTuneResults {
-webhooks::events::about_file(tx, &id).await?;
-}
+    } else if info.purpose != Purpose::FineTuneResults {
+        webhooks::events::about_file(tx, &id).await?;
+    }
     Ok(id)
 }
 

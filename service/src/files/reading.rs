@@ -104,9 +104,9 @@ impl Service {
         .execute(&mut *tx)
         .await?;
         if settled.rows_affected() == 1 {
-events::about_file(&mut tx, id).await?;
-}
-changes::announce(&mut *tx, Topic::Files).await?;
+            events::about_file(&mut tx, id).await?;
+        }
+        changes::announce(&mut *tx, Topic::Files).await?;
         Ok(tx.commit().await?)
     }
 }

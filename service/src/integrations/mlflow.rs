@@ -47,7 +47,10 @@ impl Mlflow<'_> {
 
     async fn find_or_create_experiment(&self) -> Result<String> {
         let name = &self.settings.experiment;
-        let find = || self.request(Method::GET, "experiments/get-by-name").map(|get| get.query(&[("experiment_name", name)]));
+        let find = || {
+            self.request(Method::GET, "experiments/get-by-name")
+                .map(|get| get.query(&[("experiment_name", name)]))
+        };
         let mut found = self.exchange(find()?).await?;
         if found.0 == StatusCode::NOT_FOUND {
             let created = self.post("experiments/create", json!({"name": name})).await;
@@ -78,7 +81,9 @@ impl Mlflow<'_> {
     }
 
     pub async fn end_run(&self, run_id: &str, status: &str, end_time: i64) -> Result<()> {
-        self.post("runs/update", json!({"run_id": run_id, "status": status, "end_time": end_time})).await.map(drop)
+        self.post("runs/update", json!({"run_id": run_id, "status": status, "end_time": end_time}))
+            .await
+            .map(drop)
     }
 
     async fn post(&self, route: &str, body: Value) -> Result<Value> {
@@ -98,7 +103,8 @@ impl Mlflow<'_> {
     }
 
     async fn exchange(&self, request: RequestBuilder) -> Result<(StatusCode, Option<Value>)> {
-        let response = request.send().await.map_err(|error| outbound::unanswered(&self.settings.url, error))?;
+        let response =
+            request.send().await.map_err(|error| outbound::unanswered(&self.settings.url, error))?;
         let status = response.status();
         Ok((status, serde_json::from_str(&outbound::beginning(response, ANSWER_BYTES).await).ok()))
     }
@@ -112,9 +118,16 @@ impl Mlflow<'_> {
             // What a server says about credentials may repeat them.
             401 | 403 => "Check the integration's `secret` and `username`.".to_owned(),
             300..=399 => "Redirects are not followed; give the final address.".to_owned(),
-            _ => self.secret.as_ref().map_or(said.to_owned(), |secret| said.replace(secret.expose(), "[secret]")),
+            _ => self
+                .secret
+                .as_ref()
+                .map_or(said.to_owned(), |secret| said.replace(secret.expose(), "[secret]")),
         };
-        let message = format!("{} answered {status}. {}", outbound::host(&self.settings.url), text::shortened(&said, 500));
+        let message = format!(
+            "{} answered {status}. {}",
+            outbound::host(&self.settings.url),
+            text::shortened(&said, 500)
+        );
         Err(Error::conflict("mlflow_refused", message.trim_end()))
     }
 
@@ -123,11 +136,19 @@ impl Mlflow<'_> {
         let plain = |id: &&str| {
             (1..=256).contains(&id.len()) && id.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c))
         };
-        answer.pointer(pointer).and_then(Value::as_str).filter(plain).map(String::from).ok_or_else(|| self.not_mlflow())
+        answer
+            .pointer(pointer)
+            .and_then(Value::as_str)
+            .filter(plain)
+            .map(String::from)
+            .ok_or_else(|| self.not_mlflow())
     }
 
     fn not_mlflow(&self) -> Error {
         let host = outbound::host(&self.settings.url);
-        Error::conflict("mlflow_refused", format!("{host} does not answer as MLflow does. Check the address."))
+        Error::conflict(
+            "mlflow_refused",
+            format!("{host} does not answer as MLflow does. Check the address."),
+        )
     }
 }

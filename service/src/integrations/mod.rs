@@ -91,13 +91,15 @@ pub(crate) struct Integrations(Vec<MlflowSettings>);
 impl Integrations {
     pub async fn attach(&self, tx: &mut Transaction, job_id: &str) -> Result<()> {
         for (position, settings) in (0i32..).zip(&self.0) {
-            sqlx::query("INSERT INTO job_integrations (id, job_id, position, settings) VALUES ($1, $2, $3, $4)")
-                .bind(new_id("integration-"))
-                .bind(job_id)
-                .bind(position)
-                .bind(Json(settings))
-                .execute(&mut **tx)
-                .await?;
+            sqlx::query(
+                "INSERT INTO job_integrations (id, job_id, position, settings) VALUES ($1, $2, $3, $4)",
+            )
+            .bind(new_id("integration-"))
+            .bind(job_id)
+            .bind(position)
+            .bind(Json(settings))
+            .execute(&mut **tx)
+            .await?;
         }
         Ok(())
     }
@@ -119,20 +121,34 @@ impl Service {
         for (index, NewIntegration { mlflow, .. }) in wanted.iter().enumerate() {
             let param = |field: &str| format!("integrations[{index}].mlflow.{field}");
             let mut settings = mlflow.clone();
-            let name = settings.experiment.get_or_insert_with(|| experiment.unwrap_or(DEFAULT_EXPERIMENT).to_owned());
+            let name = settings
+                .experiment
+                .get_or_insert_with(|| experiment.unwrap_or(DEFAULT_EXPERIMENT).to_owned());
             *name = name.trim().to_owned();
             text::check_length(&param("experiment"), name, 256)?;
             if settings.url.query().is_some() || settings.url.fragment().is_some() {
-                return Err(Error::invalid_value(&param("url"), "give the server's own address, with no `?` or `#`"));
+                return Err(Error::invalid_value(
+                    &param("url"),
+                    "give the server's own address, with no `?` or `#`",
+                ));
             }
             if let Some(username) = &settings.username {
                 text::check_length(&param("username"), username, 256)?;
                 if settings.secret.is_none() {
-                    return Err(Error::invalid_value(&param("secret"), "name the secret that holds this user's password"));
+                    return Err(Error::invalid_value(
+                        &param("secret"),
+                        "name the secret that holds this user's password",
+                    ));
                 }
             }
-            if checked.iter().any(|other| (&other.url, &other.experiment) == (&settings.url, &settings.experiment)) {
-                return Err(Error::invalid_value(&param("url"), "this server and experiment are named twice"));
+            if checked
+                .iter()
+                .any(|other| (&other.url, &other.experiment) == (&settings.url, &settings.experiment))
+            {
+                return Err(Error::invalid_value(
+                    &param("url"),
+                    "this server and experiment are named twice",
+                ));
             }
             self.outbound.vet(&settings.url).await.map_err(|error| error.about(&param("url")))?;
             let token = self.token_for(&settings.url, project_id, settings.secret.as_deref()).await;

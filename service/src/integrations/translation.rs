@@ -11,8 +11,17 @@ const KEY_BYTES: usize = 250;
 const VALUE_CHARACTERS: usize = 5000;
 /// Fields of a job that never change, as MLflow demands of params. `env` is left out: it may hold credentials.
 const PARAMS: &[&str] = &[
-    "model", "model_revision", "training_file", "validation_file", "from_checkpoint", "seed", "command", "code",
-    "environment", "inputs", "distribution",
+    "model",
+    "model_revision",
+    "training_file",
+    "validation_file",
+    "from_checkpoint",
+    "seed",
+    "command",
+    "code",
+    "environment",
+    "inputs",
+    "distribution",
 ];
 const TAGS: &[&str] = &["kind", "compute", "metadata", "dry_run", "fine_tuned_model", "gpu_hours", "error"];
 
@@ -45,13 +54,17 @@ pub fn tags(job: &Value) -> Pairs {
 
 pub fn metrics(step: i64, timestamp: i64, values: &Value) -> impl Iterator<Item = Metric> {
     let values = values.as_object().into_iter().flatten().filter(|(name, _)| *name != "step");
-    values.filter_map(move |(name, value)| Some(Metric { key: key(name), value: value.as_f64()?, timestamp, step }))
+    values.filter_map(move |(name, value)| {
+        Some(Metric { key: key(name), value: value.as_f64()?, timestamp, step })
+    })
 }
 
 fn flatten(name: &str, value: &Value, pairs: &mut Pairs) {
     match value {
         Value::Null => {}
-        Value::Object(fields) => fields.iter().for_each(|(field, value)| flatten(&format!("{name}.{field}"), value, pairs)),
+        Value::Object(fields) => {
+            fields.iter().for_each(|(field, value)| flatten(&format!("{name}.{field}"), value, pairs))
+        }
         other => {
             let shown = other.as_str().map_or_else(|| other.to_string(), String::from);
             pairs.insert(key(name), text::shortened(&shown, VALUE_CHARACTERS));
@@ -69,10 +82,12 @@ fn key(name: &str) -> String {
             c => plain += &format!("u{:04x}", u32::from(c)),
         }
     }
-    let mut segments = plain[..plain.len().min(KEY_BYTES)].split('/').filter(|segment| !segment.is_empty()).peekable();
+    let mut segments =
+        plain[..plain.len().min(KEY_BYTES)].split('/').filter(|segment| !segment.is_empty()).peekable();
     if segments.peek().is_none() {
         return "_".to_owned();
     }
-    let undotted = |segment: &str| segment.strip_prefix('.').map_or(segment.to_owned(), |rest| format!("_{rest}"));
+    let undotted =
+        |segment: &str| segment.strip_prefix('.').map_or(segment.to_owned(), |rest| format!("_{rest}"));
     segments.map(undotted).collect::<Vec<_>>().join("/")
 }

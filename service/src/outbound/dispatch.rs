@@ -31,7 +31,12 @@ pub trait Outgoing: Sized + Send + Sync + 'static {
     fn id(&self) -> &str;
 
     /// Marks up to `most` with the claim, and makes them due again in [`CLAIM`].
-    fn claim(service: &Service, lane: &Lane, claim: &str, most: i64) -> impl Future<Output = Result<Vec<Self>>> + Send;
+    fn claim(
+        service: &Service,
+        lane: &Lane,
+        claim: &str,
+        most: i64,
+    ) -> impl Future<Output = Result<Vec<Self>>> + Send;
 
     /// Sends it, holding no database connection meanwhile. Last of all, notes the result and clears the claim.
     fn send(&self, service: &Service, claim: &str) -> impl Future<Output = Result<()>> + Send;
@@ -93,7 +98,8 @@ impl Service {
     }
 
     async fn see_through<T: Outgoing>(self, item: T, claim: String) {
-        let postpone = |by: Duration| sqlx::query(T::POSTPONE).bind(item.id()).bind(&claim).bind(by).execute(self.db());
+        let postpone =
+            |by: Duration| sqlx::query(T::POSTPONE).bind(item.id()).bind(&claim).bind(by).execute(self.db());
         // Ends if the item is withdrawn, or another process has taken it over.
         let holding = async {
             loop {

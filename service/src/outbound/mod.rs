@@ -124,7 +124,7 @@ impl Client {
         let mut url = first.clone();
         for _ in 0..=MAX_REDIRECTS {
             let mut request = self.request(Method::GET, &url)?;
-if let Some(token) = token.filter(|_| url.origin() == first.origin()) {
+            if let Some(token) = token.filter(|_| url.origin() == first.origin()) {
                 request = request.bearer_auth(token.expose());
             }
             let response = request.send().await.map_err(|error| unreachable(&url, error))?;
@@ -152,7 +152,8 @@ fn blocked(url: &Url, why: &Blocked) -> Error {
 
 pub(crate) fn unreachable(url: &Url, error: reqwest::Error) -> Error {
     failure(url, error, |cause| {
-        let message = format!("The download from {} failed ({cause:#}). Check the address and try again.", host(url));
+        let message =
+            format!("The download from {} failed ({cause:#}). Check the address and try again.", host(url));
         Error::unavailable("download_failed", message)
     })
 }
@@ -160,7 +161,11 @@ pub(crate) fn unreachable(url: &Url, error: reqwest::Error) -> Error {
 /// For a request that is no download.
 pub(crate) fn unanswered(url: &Url, error: reqwest::Error) -> Error {
     failure(url, error, |cause| {
-        let message = format!("{} did not answer ({}). Check the address and the server.", host(url), cause.root_cause());
+        let message = format!(
+            "{} did not answer ({}). Check the address and the server.",
+            host(url),
+            cause.root_cause()
+        );
         Error::conflict("no_answer", message)
     })
 }

@@ -121,10 +121,18 @@ impl Service {
     }
 
     /// Makes it due now, with all its retries before it, whatever became of it.
-    pub async fn redeliver_webhook(&self, caller: &Caller, endpoint_id: &str, id: &str) -> Result<WebhookDelivery> {
+    pub async fn redeliver_webhook(
+        &self,
+        caller: &Caller,
+        endpoint_id: &str,
+        id: &str,
+    ) -> Result<WebhookDelivery> {
         let mut tx = self.db().begin().await?;
         if !WebhookEndpoint::load(&mut *tx, caller, endpoint_id).await?.enabled {
-            return Err(Error::conflict("webhook_endpoint_disabled", "The endpoint is off. Set its `enabled` to true first."));
+            return Err(Error::conflict(
+                "webhook_endpoint_disabled",
+                "The endpoint is off. Set its `enabled` to true first.",
+            ));
         }
         let release = sqlx::query("UPDATE webhook_endpoints SET held_until = NULL WHERE id = $1");
         release.bind(endpoint_id).execute(&mut *tx).await?;
@@ -141,22 +149,30 @@ impl Service {
             Error::not_found("webhook_delivery_not_found", message)
         })?;
         let target = Target::in_project(&caller.project_id, endpoint_id);
-        audit::record(&mut *tx, caller, "webhook_endpoint.redelivered", target, json!({"delivery_id": id})).await?;
+        audit::record(&mut *tx, caller, "webhook_endpoint.redelivered", target, json!({"delivery_id": id}))
+            .await?;
         changes::announce(&mut *tx, Topic::Outgoing).await?;
         tx.commit().await?;
         Ok(delivery)
     }
 
     /// Sends a made-up event once, and waits for the answer.
-    pub async fn test_webhook_endpoint(&self, caller: &Caller, endpoint_id: &str, test: NewWebhookTest) -> Result<WebhookTest> {
-        let destination: Destination = sqlx::query_as("SELECT * FROM webhook_endpoints WHERE project_id = $1 AND id = $2")
-            .bind(&caller.project_id)
-            .bind(endpoint_id)
-            .fetch_optional(self.db())
-            .await?
-            .ok_or_else(|| no_such_endpoint(endpoint_id))?;
+    pub async fn test_webhook_endpoint(
+        &self,
+        caller: &Caller,
+        endpoint_id: &str,
+        test: NewWebhookTest,
+    ) -> Result<WebhookTest> {
+        let destination: Destination =
+            sqlx::query_as("SELECT * FROM webhook_endpoints WHERE project_id = $1 AND id = $2")
+                .bind(&caller.project_id)
+                .bind(endpoint_id)
+                .fetch_optional(self.db())
+                .await?
+                .ok_or_else(|| no_such_endpoint(endpoint_id))?;
         let id = new_id("wh_");
-        let event = WebhookEvent::new(test.event_type, "test", "This is a test from Tunery.", json!({"test": true}));
+        let event =
+            WebhookEvent::new(test.event_type, "test", "This is a test from Tunery.", json!({"test": true}));
         let (attempt, answer) = self.post_event(&destination, &id, &event).await;
         sqlx::query(
             "INSERT INTO webhook_deliveries (id, endpoint_id, event, status, due_at, attempts)

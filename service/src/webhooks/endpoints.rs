@@ -92,14 +92,19 @@ impl WebhookEndpoint {
     async fn commit_as(self, mut tx: Transaction, caller: &Caller, action: &'static str) -> Result<Self> {
         let host = self.url.parse().ok().map(|url| outbound::host(&url).to_owned());
         let details = json!({"name": self.name, "host": host, "event_types": self.event_types, "enabled": self.enabled});
-        audit::record(&mut *tx, caller, action, Target::in_project(&caller.project_id, &self.id), details).await?;
+        audit::record(&mut *tx, caller, action, Target::in_project(&caller.project_id, &self.id), details)
+            .await?;
         tx.commit().await?;
         Ok(self)
     }
 }
 
 impl Service {
-    pub async fn create_webhook_endpoint(&self, caller: &Caller, new: NewWebhookEndpoint) -> Result<WebhookEndpoint> {
+    pub async fn create_webhook_endpoint(
+        &self,
+        caller: &Caller,
+        new: NewWebhookEndpoint,
+    ) -> Result<WebhookEndpoint> {
         text::check_length("name", &new.name, 256)?;
         let event_types = distinct(new.event_types)?;
         self.outbound.vet(&new.url).await.map_err(|error| error.about("url"))?;
@@ -136,7 +141,11 @@ impl Service {
         WebhookEndpoint::load(self.db(), caller, id).await
     }
 
-    pub async fn list_webhook_endpoints(&self, caller: &Caller, query: &PageQuery) -> Result<Page<WebhookEndpoint>> {
+    pub async fn list_webhook_endpoints(
+        &self,
+        caller: &Caller,
+        query: &PageQuery,
+    ) -> Result<Page<WebhookEndpoint>> {
         let rows = query.rows(20)?;
         let endpoints = sqlx::query_as(
             "SELECT * FROM webhook_endpoints WHERE project_id = $1 AND ($2::text IS NULL OR id < $2) ORDER BY id DESC LIMIT $3",
@@ -185,7 +194,12 @@ impl Service {
         }
     }
 
-    pub async fn rotate_webhook_secret(&self, caller: &Caller, id: &str, rotation: SecretRotation) -> Result<WebhookEndpoint> {
+    pub async fn rotate_webhook_secret(
+        &self,
+        caller: &Caller,
+        id: &str,
+        rotation: SecretRotation,
+    ) -> Result<WebhookEndpoint> {
         let secret = message::new_secret();
         let mut tx = self.db().begin().await?;
         WebhookEndpoint::load(&mut *tx, caller, id).await?;
@@ -229,7 +243,10 @@ fn distinct(event_types: Vec<WebhookEventType>) -> Result<Vec<WebhookEventType>>
         }
     }
     if distinct.is_empty() {
-        return Err(Error::invalid_value("event_types", "name at least one; GET /v1/webhook_event_types lists them"));
+        return Err(Error::invalid_value(
+            "event_types",
+            "name at least one; GET /v1/webhook_event_types lists them",
+        ));
     }
     Ok(distinct)
 }

@@ -85,7 +85,13 @@ impl WebhookEvent {
         data["id"] = id.into();
         data["message"] = text::shortened(message, MESSAGE_CHARACTERS).into();
         let created_at = Timestamp::now().0.timestamp();
-        Self { id: new_id("evt_"), object: EventTag::Tag, created_at, r#type, data: text::storable_json(data) }
+        Self {
+            id: new_id("evt_"),
+            object: EventTag::Tag,
+            created_at,
+            r#type,
+            data: text::storable_json(data),
+        }
     }
 
     pub(super) async fn tell_project(self, tx: &mut Transaction, project_id: &str) -> Result<()> {
@@ -159,23 +165,31 @@ pub(crate) async fn about_job(tx: &mut Transaction, id: &str, news: JobNews<'_>)
     .await?;
     let detail = job.status_detail;
     let ((for_fine_tune, for_command), said, mut data) = match news {
-        JobNews::Started { nodes } => {
-            ((FineTuneStarted, CommandStarted), format!("Started on {}.", nodes.join(", ")), json!({"nodes": nodes}))
-        }
+        JobNews::Started { nodes } => (
+            (FineTuneStarted, CommandStarted),
+            format!("Started on {}.", nodes.join(", ")),
+            json!({"nodes": nodes}),
+        ),
         JobNews::Paused => ((FineTunePaused, CommandPaused), detail, json!({"cause": job.paused_by})),
-        JobNews::Interrupted { outcome, cause, said } => {
-            ((FineTuneInterrupted, CommandInterrupted), said.to_owned(), json!({"outcome": outcome, "cause": cause}))
-        }
+        JobNews::Interrupted { outcome, cause, said } => (
+            (FineTuneInterrupted, CommandInterrupted),
+            said.to_owned(),
+            json!({"outcome": outcome, "cause": cause}),
+        ),
         JobNews::CheckpointSaved { id, step } => (
             (FineTuneCheckpointSaved, CommandCheckpointSaved),
             format!("Saved a checkpoint at step {step}."),
             json!({"checkpoint_id": id, "step": step}),
         ),
         JobNews::Ended => match job.status {
-            JobStatus::Succeeded => {
-                ((FineTuneSucceeded, CommandSucceeded), detail, json!({"fine_tuned_model": job.fine_tuned_model}))
+            JobStatus::Succeeded => (
+                (FineTuneSucceeded, CommandSucceeded),
+                detail,
+                json!({"fine_tuned_model": job.fine_tuned_model}),
+            ),
+            JobStatus::Failed => {
+                ((FineTuneFailed, CommandFailed), detail, json!({"error_code": job.error_code}))
             }
-            JobStatus::Failed => ((FineTuneFailed, CommandFailed), detail, json!({"error_code": job.error_code})),
             _ => ((FineTuneCancelled, CommandCancelled), detail, json!({})),
         },
     };
@@ -191,10 +205,12 @@ pub(crate) async fn about_job(tx: &mut Transaction, id: &str, news: JobNews<'_>)
 /// Called once the file's row shows that it is `processed`, or in `error`.
 pub(crate) async fn about_file(tx: &mut Transaction, id: &str) -> Result<()> {
     let (project_id, filename, purpose, failed, details): (String, String, String, bool, Option<String>) =
-        sqlx::query_as("SELECT project_id, filename, purpose, status = 'error', status_details FROM files WHERE id = $1")
-            .bind(id)
-            .fetch_one(&mut **tx)
-            .await?;
+        sqlx::query_as(
+            "SELECT project_id, filename, purpose, status = 'error', status_details FROM files WHERE id = $1",
+        )
+        .bind(id)
+        .fetch_one(&mut **tx)
+        .await?;
     let (r#type, said) = if failed { (FileFailed, "cannot be used") } else { (FileProcessed, "is ready") };
     let message = format!("{filename} ({id}) {said}. {}", details.unwrap_or_default());
     let data = json!({"filename": filename, "purpose": purpose});
@@ -202,9 +218,12 @@ pub(crate) async fn about_file(tx: &mut Transaction, id: &str) -> Result<()> {
 }
 
 pub(crate) async fn about_node(tx: &mut Transaction, cluster_id: &str, node: &UnhealthyNode) -> Result<()> {
-    let cluster: String =
-        sqlx::query_scalar("SELECT name FROM clusters WHERE id = $1").bind(cluster_id).fetch_one(&mut **tx).await?;
-    let message = format!("The node {} of the cluster {cluster} failed its health check. {}", node.name, node.reason);
+    let cluster: String = sqlx::query_scalar("SELECT name FROM clusters WHERE id = $1")
+        .bind(cluster_id)
+        .fetch_one(&mut **tx)
+        .await?;
+    let message =
+        format!("The node {} of the cluster {cluster} failed its health check. {}", node.name, node.reason);
     let data = json!({"cluster": cluster, "node": node.name, "drained": node.drained});
     WebhookEvent::new(NodeUnhealthy, cluster_id, &message, data).tell_cluster(tx, cluster_id).await
 }

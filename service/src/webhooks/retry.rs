@@ -44,7 +44,10 @@ mod tests {
         let now = "2030-01-01T00:00:00Z".parse().unwrap();
         let seconds = |header| retry_after(header, now).map(|wait| wait.as_secs());
         assert_eq!([seconds("7"), seconds("Tue, 01 Jan 2030 00:02:00 GMT")], [Some(7), Some(120)]);
-        assert_eq!([seconds("18446744073709551615"), seconds("Wed, 01 Jan 2031 00:00:00 GMT")], [Some(3600); 2]);
+        assert_eq!(
+            [seconds("18446744073709551615"), seconds("Wed, 01 Jan 2031 00:00:00 GMT")],
+            [Some(3600); 2]
+        );
         assert_eq!([seconds("-1"), seconds("soon"), seconds("Mon, 31 Dec 2029 00:00:00 GMT")], [None; 3]);
     }
 }

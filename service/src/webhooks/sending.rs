@@ -123,7 +123,12 @@ impl Outgoing for Parcel {
 }
 
 impl Service {
-    pub(super) async fn post_event(&self, to: &Destination, id: &str, event: &WebhookEvent) -> (DeliveryAttempt, Result<Answer>) {
+    pub(super) async fn post_event(
+        &self,
+        to: &Destination,
+        id: &str,
+        event: &WebhookEvent,
+    ) -> (DeliveryAttempt, Result<Answer>) {
         let (created_at, start) = (Utc::now().timestamp(), Instant::now());
         let answer = self.exchange(to, id, created_at, event).await;
         let attempt = DeliveryAttempt {
@@ -136,7 +141,13 @@ impl Service {
         (attempt, answer)
     }
 
-    async fn exchange(&self, to: &Destination, id: &str, timestamp: i64, event: &WebhookEvent) -> Result<Answer> {
+    async fn exchange(
+        &self,
+        to: &Destination,
+        id: &str,
+        timestamp: i64,
+        event: &WebhookEvent,
+    ) -> Result<Answer> {
         let url: Url = to.url.parse().context("a stored address is malformed")?;
         let body = message::body(event, to.format)?;
         let secrets = self.signing_secrets(to)?;
@@ -162,7 +173,8 @@ impl Service {
 
     fn signing_secrets(&self, to: &Destination) -> Result<Vec<Secret>> {
         let current = self.unseal(&to.endpoint_id, &to.sealed_secret)?.ok_or_else(|| {
-            let message = "The endpoint's signing secret was stored under another TUNERY_SECRET_KEY. Rotate it.";
+            let message =
+                "The endpoint's signing secret was stored under another TUNERY_SECRET_KEY. Rotate it.";
             Error::conflict("secret_unreadable", message)
         })?;
         let mut secrets = vec![current];

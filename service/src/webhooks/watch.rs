@@ -45,9 +45,12 @@ impl Service {
         .fetch_all(&mut *tx)
         .await?;
         for (id, name, budget, spent) in budgets {
-            let message = format!("The project {name} has used {spent:.1} of its {budget} GPU-hours for this month.");
+            let message =
+                format!("The project {name} has used {spent:.1} of its {budget} GPU-hours for this month.");
             let data = json!({"project": name, "gpu_hours_this_month": spent, "gpu_hours_per_month": budget});
-            WebhookEvent::new(WebhookEventType::BudgetNearlySpent, &id, &message, data).tell_project(&mut tx, &id).await?;
+            WebhookEvent::new(WebhookEventType::BudgetNearlySpent, &id, &message, data)
+                .tell_project(&mut tx, &id)
+                .await?;
         }
         Ok(tx.commit().await?)
     }
@@ -69,7 +72,9 @@ impl Service {
                 "The worker of the cluster {name} has been silent since {since}. Running jobs go on, and nothing new starts."
             );
             let data = json!({"cluster": name, "last_seen_at": last_seen_at});
-            WebhookEvent::new(WebhookEventType::WorkerSilent, &id, &message, data).tell_cluster(&mut tx, &id).await?;
+            WebhookEvent::new(WebhookEventType::WorkerSilent, &id, &message, data)
+                .tell_cluster(&mut tx, &id)
+                .await?;
         }
         Ok(tx.commit().await?)
     }

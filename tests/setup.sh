@@ -50,6 +50,17 @@ install_servers() {
   export TEST_SERVERS=$kept/servers/bin
 }
 
+# In an environment of its own, since its pins are not the runtime's.
+install_mlflow() {
+  local uv pins=tests/mlflow/requirements.txt
+  ! cmp -s "$pins" "$kept/mlflow/.complete" || return 0
+  step "Installing MLflow"
+  uv=$("$TUNERYD" install)
+  "$uv" venv --quiet --clear --python "$kept/env/bin/python" "$kept/mlflow"
+  UV_CACHE_DIR=$TUNERY_CACHE_DIR/uv-cache "$uv" pip sync --quiet --python "$kept/mlflow" "$pins"
+  cp "$pins" "$kept/mlflow/.complete"
+}
+
 # With a Python that every account may run, for the tests whose jobs must not be root's.
 install_apptainer() {
   from_conda_forge "$kept/apptainer" apptainer "python $(python -c 'import sys; print("%d.%d.*" % sys.version_info[:2])')"

@@ -49,7 +49,7 @@ def redirect(to):
 
 
 def test_a_url_is_fetched_through_redirects_and_its_token_stays_with_the_first_host(client, allowed):
-    client.post("/v1/secrets", name="site", value="t0ken\n")
+    client.post("/v1/secrets", name="site", value="t0ken\n", hosts=[f"127.0.0.2:{allowed.port}"])
     with Site("127.0.0.3") as other:
         allowed.pages["/train.jsonl"] = Page(status=307, headers={"Location": "moved"}, token="t0ken")
         allowed.pages["/moved"] = Page(status=302, headers={"Location": f"{other.url}/cdn"}, token="t0ken")
@@ -142,6 +142,29 @@ def test_a_private_hugging_face_dataset_needs_the_projects_own_secret(importer, 
     assert (
         stranger.refusal(404, "POST", IMPORTS, json={**source, "secret": "hf"})["code"] == "secret_not_found"
     )
+
+
+def test_a_secret_goes_only_to_the_hosts_that_were_stored_with_it(client, allowed):
+    def refused(**source):
+        error = client.refusal(400, "POST", IMPORTS, json={**source, "secret": "site"})
+        return (error["code"], error["param"]) == ("secret_not_allowed", "secret")
+
+    allowed.pages["/data"] = Page(DATA, token="t0ken")
+    url, host = f"{allowed.url}/data", f"127.0.0.2:{allowed.port}"
+    for hosts in [], ["127.0.0.2"], [f"127.0.0.3:{allowed.port}"]:
+        client.post("/v1/secrets", name="site", value="t0ken", hosts=hosts)
+        assert refused(url=url)
+    assert refused(huggingface={"dataset": "lab/chats"}) and allowed.requests == []
+
+    # Only someone who knows the value can name another host.
+    assert (
+        client.refusal(400, "POST", "/v1/secrets", json={"name": "site", "hosts": [host]})["param"] == "value"
+    )
+    for bad in allowed.url, f"{host}/data", "*.example", f"me@{host}", "":
+        body = {"name": "site", "value": "t0ken", "hosts": [bad]}
+        assert client.refusal(400, "POST", "/v1/secrets", json=body)["param"] == "hosts"
+    assert client.post("/v1/secrets", name="site", value="t0ken", hosts=[host])["hosts"] == [host]
+    assert fetch(client, url=url, secret="site").status == "processed"
 
 
 def test_secrets_are_encrypted_and_never_returned(importer, client):

@@ -94,7 +94,7 @@ def test_other_bad_fields_are_named(client, body):
         ({"suffix": "x" * 65}, "suffix"),
         ({"method": {"type": "reinforcement"}}, "method.type"),
         ({"hyperparameters": {"n_epochs": 1}}, "hyperparameters"),
-        ({"integrations": [{"type": "wandb"}]}, "integrations"),
+        ({"integrations": [{"type": "wandb"}]}, "integrations[0].type"),
         ({"compute": {"nodes": 0}}, "compute.nodes"),
         ({"compute": {"partition": "a\n#SBATCH --account=other"}}, "compute.partition"),
         ({"experiment": "a\0b"}, None),

@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from harness import lessons
+from harness import lessons, receiver, tuneryd
 from harness.held_ranks import HeldRanks
 from harness.waiting import until
 from nvidia_stand_in import Driver
@@ -27,6 +27,18 @@ class SiteCheck:
 
     def pass_on(self, node):
         (self._folder / node).unlink()
+
+
+@pytest.fixture
+def service(tmp_path, postgres, s3, hub):
+    with tuneryd.apart(tmp_path, postgres, s3, HF_ENDPOINT=hub.url, **receiver.SETTINGS) as setup:
+        yield setup
+
+
+@pytest.fixture
+def webhook(service):
+    with receiver.Receiver() as running:
+        yield receiver.Endpoint(service.client, running)
 
 
 @pytest.fixture
@@ -56,7 +68,7 @@ def complaint(client, job_id):
 
 
 def test_a_node_that_fails_its_check_is_named_and_avoided_by_this_job_and_the_next(
-    service, slurm, check, held
+    service, slurm, check, held, webhook
 ):
     client = service.client
     check.fail_on("n1")
@@ -76,6 +88,13 @@ def test_a_node_that_fails_its_check_is_named_and_avoided_by_this_job_and_the_ne
     assert list(excluded(client)) == ["n1"] and FAULT in excluded(client)["n1"]
     assert slurm.node_states()["n1"] == "idle"
     assert len(client.runs(later)) == 1
+
+    [node] = webhook.wait("cluster.node_unhealthy")
+    assert (node["cluster"], node["node"], node["drained"]) == ("hpc", "n1", False) and FAULT in node[
+        "message"
+    ]
+    [interruption] = webhook.wait("fine_tuning.job.interrupted")
+    assert (interruption["id"], interruption["cause"]) == (job_id, "unhealthy_node")
 
 
 @pytest.mark.parametrize("drain", [False, True], ids=["excluded", "drained"])

@@ -56,7 +56,7 @@ class Mlflow(Server):
 
 
 class Relay(Receiver):
-    """Serves MLflow below /tracking. Of each route in `loses`, it drops one answer after the server has acted."""
+    """Serves MLflow below /tracking. For each route in `loses`, one answer is lost on its way back."""
 
     def __init__(self, mlflow, authorization=None):
         super().__init__(self._relay)

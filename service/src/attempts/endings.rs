@@ -17,7 +17,7 @@ use crate::{
     changes::{self, Topic},
     clusters::{self, Cluster, ClusterView, Worker},
     jobs::{Ended, JobRow},
-    serving, text,
+    serving, text, webhooks,
     wire::Timestamp,
 };
 
@@ -71,6 +71,7 @@ impl Database {
         ending.unhealthy_nodes.sort_by(|a, b| a.name.cmp(&b.name));
         for node in &ending.unhealthy_nodes {
             found_bad_node |= clusters::exclude_node(&mut tx, &worker.cluster_id, node).await?;
+            webhooks::events::about_node(&mut tx, &worker.cluster_id, node).await?;
         }
         if attempt.deployment_id.is_some() {
             serving::scaling::note_ending(&mut tx, id).await?;

@@ -95,6 +95,9 @@ impl Service {
         };
         origin.hand_down(&new, &mut spec)?;
         spec.check(&place.cluster)?;
+        let integrations = self
+            .check_integrations(&caller.project_id, new.integrations.as_deref(), new.experiment.as_deref())
+            .await?;
 
         let mut tx = self.db().begin().await?;
         if let Some(id) = submission.lock(&mut tx).await? {
@@ -105,6 +108,7 @@ impl Service {
         }
         let labels = Labels { name: new.name, experiment: new.experiment, metadata: new.metadata };
         let job = submission.insert(&mut tx, &place, labels, &Spec::FineTune(Box::new(spec))).await?;
+        integrations.attach(&mut tx, &job.id).await?;
         let spec = job.fine_tune()?;
         origin.copy_to(&mut tx, &job).await?;
         job.set_input(&mut tx, TRAINING, &spec.training_file, None).await?;

@@ -26,6 +26,7 @@ use crate::{
     clusters::Cluster,
     quotas::Quota,
     text,
+    webhooks::events::{self, JobNews},
 };
 
 pub(crate) struct Ended {
@@ -98,6 +99,7 @@ impl JobRow {
         status: JobStatus,
         paused_by: Option<Cause>,
     ) -> Result<()> {
+        let is_new_pause = paused_by.is_some() && paused_by != self.paused_by;
         (self.status, self.paused_by) = (status, paused_by);
         let detail = match paused_by {
             Some(Cause::Budget) => "Paused: the project's GPU-hour budget for this month is spent.",
@@ -107,6 +109,9 @@ impl JobRow {
         let update =
             sqlx::query("UPDATE jobs SET status = $2, paused_by = $3, status_detail = $4 WHERE id = $1");
         update.bind(&self.id).bind(status).bind(paused_by).bind(detail).execute(&mut **tx).await?;
+        if is_new_pause {
+            events::about_job(tx, &self.id, JobNews::Paused).await?;
+        }
         Ok(())
     }
 
@@ -145,6 +150,9 @@ impl JobRow {
     pub async fn mark_running(&mut self, tx: &mut Transaction, nodes: &[String]) -> Result<()> {
         if self.status == JobStatus::Queued {
             self.set_status(tx, JobStatus::Running, None).await?;
+        }
+        if self.status == JobStatus::Running {
+            events::about_job(tx, &self.id, JobNews::Started { nodes }).await?;
         }
         let what = if self.spec.is_command() { "The command" } else { "Training" };
         self.note(tx, Level::Info, &format!("{what} started on {}.", nodes.join(", "))).await
@@ -216,7 +224,13 @@ impl JobRow {
                 (Level::Warn, format!("The job goes on from its newest checkpoint in {seconds} seconds."))
             }
         };
-        self.note(tx, level, &format!("{said} {next}")).await?;
+        let said = format!("{said} {next}");
+        self.note(tx, level, &said).await?;
+        let Ending { outcome, cause, .. } = ended.ending;
+        // A stop that was asked for has been announced as a pause, even if the job is resumed by now.
+        if !matches!(cause, Some(Cause::Pause | Cause::Budget)) && self.status != JobStatus::Paused {
+            events::about_job(tx, &self.id, JobNews::Interrupted { outcome, cause, said: &said }).await?;
+        }
         self.queue_next(tx, wait).await
     }
 
@@ -252,6 +266,7 @@ impl JobRow {
         let awaiting = sqlx::query_scalar("SELECT DISTINCT job_id FROM job_inputs WHERE source_job_id = $1");
         let awaiting: Vec<String> = awaiting.bind(&self.id).fetch_all(&mut **tx).await?;
         chores::wake(tx, chores::Kind::AdmitJob, &awaiting).await?;
+        events::about_job(tx, &self.id, JobNews::Ended).await?;
         tracing::info!(job = self.id, ?status, "a job ended");
         self.note(tx, if status == JobStatus::Failed { Level::Error } else { Level::Info }, detail).await
     }

@@ -10,7 +10,7 @@ use tunery_protocol::{
 use utoipa::ToSchema;
 
 use super::hyperparameters::Choices;
-use crate::{Error, Result, text};
+use crate::{Error, Result, integrations::NewIntegration, text};
 
 #[derive(Debug, Serialize, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -44,9 +44,8 @@ pub struct NewFineTune {
     pub skip_invalid_records: Option<bool>,
     /// Without a validation file, set part of the training file aside. On unless `false`.
     pub hold_out: Option<bool>,
-    /// Accepted only when empty.
-    #[schema(value_type = Option<Vec<Object>>)]
-    pub integrations: Option<Vec<serde_json::Value>>,
+    /// MLflow servers that its settings and metrics are copied to.
+    pub integrations: Option<Vec<NewIntegration>>,
 }
 
 /// Settings go under the key that `type` names.
@@ -121,9 +120,6 @@ impl NewFineTune {
             text::check_length("suffix", suffix, 64)?;
         }
         check_labels(&self.name, &self.experiment, &self.metadata)?;
-        if self.integrations.as_ref().is_some_and(|all| !all.is_empty()) {
-            return Err(Error::invalid_value("integrations", "this service has none; leave the field out"));
-        }
         let prompts = self.sample_prompts.as_deref().unwrap_or_default();
         if prompts.len() > 16 || prompts.iter().any(|prompt| !(1..=8192).contains(&prompt.chars().count())) {
             return Err(Error::invalid_value(

@@ -19,6 +19,7 @@ use crate::{
     access::Caller,
     attempts::AttemptState,
     clusters::Condition,
+    integrations::{Integration, IntegrationRow},
     wire::{Page, PageQuery, Timestamp, object_tag},
 };
 
@@ -63,6 +64,7 @@ pub struct JobCommon {
     pub preflight: Option<serde_json::Value>,
     /// Allocated time alone, over all attempts.
     pub gpu_hours: f64,
+    pub integrations: Vec<Integration>,
     pub error: Option<JobError>,
     pub created_at: Timestamp,
     pub finished_at: Option<Timestamp>,
@@ -155,6 +157,7 @@ struct Row {
     preflight: Option<serde_json::Value>,
     samples: Json<Vec<Sample>>,
     error: Option<Json<JobError>>,
+    integrations: Json<Vec<IntegrationRow>>,
     fine_tuned_model: Option<String>,
     result_file_id: Option<String>,
     trained_tokens: Option<i64>,
@@ -168,6 +171,7 @@ macro_rules! select_jobs {
             "SELECT j.*, a.detail AS attempt_detail, a.state AS attempt_state, a.not_before > now() AS backing_off,
                     c.name AS cluster, c.last_seen_at, c.maintenance, nullif(c.inventory->'trouble', 'null') AS trouble,
                     (SELECT coalesce(sum(gpu_hours(own, '-infinity')), 0) FROM attempts own WHERE job_id = j.id) AS gpu_hours,
+                    (SELECT coalesce(jsonb_agg(i ORDER BY position), '[]') FROM job_integrations i WHERE job_id = j.id) AS integrations,
                     CASE WHEN a.state = 'waiting' THEN (
                         SELECT count(*) FROM attempts o WHERE o.cluster_id = a.cluster_id AND o.state = 'waiting'
                             AND o.job_id IS NOT NULL
@@ -220,6 +224,7 @@ impl From<Row> for Job {
             compute: JobCompute { cluster: row.cluster, priority: row.priority, resources: row.resources.0 },
             preflight: row.preflight,
             gpu_hours: row.gpu_hours,
+            integrations: row.integrations.0.into_iter().map(Integration::from).collect(),
             error: row.error.map(|json| json.0),
             created_at: row.created_at,
             finished_at: row.finished_at,
@@ -262,7 +267,11 @@ impl From<Row> for Job {
 
 impl Service {
     pub async fn get_job(&self, caller: &Caller, id: &str) -> Result<Job> {
-        let query = sqlx::query_as::<_, Row>(select_jobs!("AND j.id = $2")).bind(&caller.project_id).bind(id);
+        self.view_job(&caller.project_id, id).await
+    }
+
+    pub(crate) async fn view_job(&self, project_id: &str, id: &str) -> Result<Job> {
+        let query = sqlx::query_as::<_, Row>(select_jobs!("AND j.id = $2")).bind(project_id).bind(id);
         query.fetch_optional(self.db()).await?.map(Job::from).ok_or_else(|| super::no_such_job(id))
     }
 

@@ -19,6 +19,7 @@ use crate::{
     blobs::Download,
     changes::{self, Topic},
     text,
+    webhooks::events::{self, JobNews},
     wire::{Page, PageQuery, Timestamp, new_id, object_tag},
 };
 
@@ -81,20 +82,23 @@ impl JobRow {
         attempt_id: &str,
         manifest: Manifest,
     ) -> Result<()> {
-        sqlx::query(
-            "WITH progressed AS (UPDATE jobs SET setbacks = 0 WHERE id = $2)
+        let id = new_id("ftckpt_");
+        let added = sqlx::query(
+"WITH progressed AS (UPDATE jobs SET setbacks = 0 WHERE id = $2)
              INSERT INTO checkpoints (id, job_id, step, manifest, cluster_id, attempt_id) VALUES ($1, $2, $3, $4, $5, $6)
              ON CONFLICT (job_id, step) DO NOTHING",
         )
-        .bind(new_id("ftckpt_"))
-        .bind(&self.id)
-        .bind(i64::from(manifest.step))
+        .bind(&id).bind(&self.id).bind(i64::from(manifest.step))
         .bind(text::storable_json(serde_json::to_value(&manifest)?))
         .bind(cluster_id)
         .bind(attempt_id)
         .execute(&mut **tx)
         .await?;
         self.review_checkpoints(tx).await?;
+        if added.rows_affected() == 1 {
+            events::about_job(tx, &self.id, JobNews::CheckpointSaved { id: &id, step: manifest.step })
+                .await?;
+        }
         self.note(tx, Level::Info, &format!("Saved a checkpoint at step {}.", manifest.step)).await
     }
 

@@ -82,6 +82,9 @@ impl Service {
             base_models,
         };
         spec.check_place(&place.cluster)?;
+        let integrations = self
+            .check_integrations(&caller.project_id, new.integrations.as_deref(), new.experiment.as_deref())
+            .await?;
 
         let mut tx = self.db().begin().await?;
         if let Some(id) = submission.lock(&mut tx).await? {
@@ -91,6 +94,7 @@ impl Service {
         let said = format!("Created the job, in the environment {}.", spec.settings.environment);
         let labels = Labels { name: new.name, experiment: new.experiment, metadata: new.metadata };
         let job = submission.insert(&mut tx, &place, labels, &Spec::Command(Box::new(spec))).await?;
+        integrations.attach(&mut tx, &job.id).await?;
         job.hold_inputs(&mut tx).await?;
         job.note(&mut tx, Level::Info, &said).await?;
         chores::enqueue(&mut tx, chores::Kind::AdmitJob, &job.id).await?;

@@ -11,6 +11,7 @@ use utoipa::ToSchema;
 
 use crate::{
     Error, Result,
+    integrations::NewIntegration,
     jobs::request::{Compute, check_labels, within},
     text,
 };
@@ -54,6 +55,8 @@ pub struct NewCommand {
     pub experiment: Option<String>,
     pub metadata: Option<BTreeMap<String, String>>,
     pub compute: Option<Compute>,
+    /// MLflow servers that its settings and metrics are copied to.
+    pub integrations: Option<Vec<NewIntegration>>,
     /// End once the environment is built.
     pub dry_run: Option<bool>,
 }

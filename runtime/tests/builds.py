@@ -29,7 +29,7 @@ class Site:
             "kind": "build",
             "uv": str(self.uv),
             "conda_cache": str(kept / "conda"),
-            "runtime_python": None,
+            "runtime_python": sys.executable,
             "container_runtime": None,
         }
 

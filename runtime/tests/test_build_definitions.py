@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from tunery_runtime.environments import conda, images, interpreters, pyproject, requirements
+from tunery_runtime.environments import conda, images, interpreters, overlay, pyproject, requirements
 from tunery_runtime.environments.build import Build
 from tunery_runtime.task import InputError
 
@@ -89,6 +89,7 @@ def test_a_pyproject_that_cannot_be_built_is_explained(text, said):
 @pytest.mark.parametrize(
     ("python", "requires", "fetched"),
     [
+        (None, "", "3.12"),
         ("3.9", "", "3.9"),
         (None, "==3.10.*", "3.10"),
         (None, "~=3.9.2", "3.9"),
@@ -113,6 +114,11 @@ def test_the_python_to_fetch_meets_what_is_asked(build, monkeypatch, python, req
 def test_a_python_that_cannot_be_had_is_refused(build, python, requires, said):
     with pytest.raises(InputError, match=said):
         interpreters.choose(replace(build, python=python), requires)
+
+
+def test_a_runtime_that_lies_in_an_image_takes_no_extra_packages(build):
+    with pytest.raises(InputError, match="lies in a container image"):
+        overlay.build(build, ["seeds"])
 
 
 def test_a_conda_file_keeps_its_channels_in_order_and_gains_python():

@@ -13,6 +13,9 @@ import tarfile
 from harness import containers, intranet, web
 from harness.pythons import CONDA_PREFIX
 
+# The large parts of a Python that no test needs.
+SPARE = "__pycache__ site-packages *test* config-* idlelib ensurepip lib2to3 *tkinter* *sqlite3* _codecs_*"
+
 
 class Index(intranet.PackageIndex):
     def publish(self, name, version, requires=(), command=None):
@@ -93,11 +96,11 @@ def image_with_python(folder):
     """`containers.build_image`, with a bare Python of its own."""
     containers.build_image(folder)
     python, prefix = (CONDA_PREFIX / "bin/python").resolve(), folder / "usr/local"
-    spare = shutil.ignore_patterns("site-packages", "test", "config-*", "idlelib", "ensurepip", "*.opt-?.pyc")
+    spare = shutil.ignore_patterns(*SPARE.split())
     library = shutil.copytree(CONDA_PREFIX / "lib" / python.name, prefix / "lib" / python.name, ignore=spare)
     (prefix / "bin").mkdir()
     shutil.copy(python, prefix / "bin/python3")
-    modules = (CONDA_PREFIX / library.relative_to(prefix)).glob("lib-dynload/*.so")
+    modules = (CONDA_PREFIX / path.relative_to(prefix) for path in library.glob("lib-dynload/*.so"))
     linked = subprocess.check_output(["ldd", python, *modules], text=True)
     for path in set(re.findall(rf"({re.escape(str(CONDA_PREFIX))}\S+) \(0x", linked)):
         shutil.copy(path, prefix / "lib")

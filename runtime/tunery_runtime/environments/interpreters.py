@@ -5,7 +5,6 @@ the environment.
 """
 
 import re
-import sys
 from pathlib import Path
 
 from rattler import Version, VersionSpec
@@ -56,11 +55,11 @@ def choose(build: Build, requires: str = "") -> str | Path:
         if not re.fullmatch(r"\d+\.\d+(\.\d+)?", wanted):
             raise InputError(f'`python` is {wanted!r}. Give a version such as "3.11".')
         require_supported(wanted, "Choose a later `python`.")
-    site = build.runtime_python or sys.executable
-    version = version_of(build, site)
-    if (not wanted or f"{version}.".startswith(f"{wanted}.")) and allows(requires, version):
-        say(f"Using the cluster's Python {version}.")
-        return site
+    if build.runtime_python:
+        version = version_of(build, build.runtime_python)
+        if (not wanted or f"{version}.".startswith(f"{wanted}.")) and allows(requires, version):
+            say(f"Using the cluster's Python {version}.")
+            return build.runtime_python
 
     for candidate in [wanted] if wanted else [f"3.{minor}" for minor in _MINORS]:
         releases = [candidate] if candidate.count(".") == 2 else [f"{candidate}.{n}" for n in range(40)]

@@ -7,6 +7,7 @@ from typing import Any
 
 from tunery_runtime.environments import interpreters, requirements, wheels
 from tunery_runtime.environments.build import Activation, Build, say
+from tunery_runtime.task import InputError
 
 _SURVEY = """
 import importlib.metadata, site, sysconfig
@@ -40,7 +41,11 @@ if __name__ == "__main__":
 
 def build(build: Build, extras: list[str]) -> Activation:
     wanted = requirements.parse("\n".join(extras), "`extra_packages`")
-    assert build.runtime_python, "the worker names the runtime for an overlay"
+    if not build.runtime_python:
+        raise InputError(
+            "This cluster's runtime lies in a container image, to which packages cannot be added. Define the "
+            "environment with `requirements` or as an `image`."
+        )
     runtime = build.ask(build.runtime_python, _SURVEY)
     # Of two with one name, the first on the path counts.
     packages = {wheels.normalized(package["name"]): package for package in reversed(runtime["packages"])}

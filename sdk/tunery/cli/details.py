@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from tunery import Job
     from tunery.types import Attempt
 
+LONGEST_SAMPLE = 1000
+
 
 def show(job: Job, as_json: bool) -> None:
     attempts = list(job.attempts())
@@ -79,7 +81,14 @@ def show_samples(job: Job, stream: TextIO) -> None:
     for sample in job.get("samples") or ():
         terminal.say(stream=stream)
         texts = [("Prompt", sample["prompt"]), ("Before", sample["base"]), ("After", sample["tuned"])]
-        terminal.fields(((name, terminal.one_line(text)) for name, text in texts if text is not None), stream)
+        terminal.fields(
+            (
+                (name, terminal.shorten(terminal.one_line(text), LONGEST_SAMPLE))
+                for name, text in texts
+                if text is not None
+            ),
+            stream,
+        )
 
 
 def _settings(values: Mapping[str, Any]) -> str:

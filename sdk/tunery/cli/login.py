@@ -11,17 +11,15 @@ from tunery import config
 from tunery.cli import prompts, service, terminal
 from tunery.cli.errors import Problem
 
-DEFAULT_URL = "http://127.0.0.1:8080"
-
 
 def login(args: Namespace) -> None:
     url = args.url or os.environ.get("TUNERY_URL")
     if not url and sys.stdin.isatty() and not args.key_stdin:
-        url = prompts.line(f"The service's address [{DEFAULT_URL}]: ")
+        url = prompts.line(f"The service's address [{config.DEFAULT_URL}]: ")
     key = prompts.hidden("API key: ", from_stdin=args.key_stdin).strip()
     if not key:
         raise Problem("No key was given. Type it at the prompt, or send it to standard input.")
-    client = tunery.Client(url or DEFAULT_URL, key, max_retries=1)
+    client = tunery.Client(url or config.DEFAULT_URL, key, max_retries=1)
     try:
         client.clusters.list().first()
     except tunery.AuthenticationFailed:
@@ -36,6 +34,8 @@ def login(args: Namespace) -> None:
 
 
 def logout(args: Namespace) -> None:
-    forgotten = config.forget_login()
-    sentence = "Logged out. The key itself stays valid." if forgotten else "You were not logged in."
-    service.confirm(args, {"logged_out": forgotten}, sentence)
+    saved = config.load_login(os.environ.get("TUNERY_URL"))
+    if saved:
+        config.forget_login(saved.url)
+    sentence = f"Logged out of {saved.url}. The key stays valid." if saved else "You were not logged in."
+    service.confirm(args, {"url": saved and saved.url}, sentence)

@@ -49,6 +49,8 @@ class Panel:
             lines += [(self._bar(progress.share, columns) + position, None), (progress.values(), None)]
         if job.has_ended:
             return [*lines, ("", None)] if len(lines) > 1 else []
+        if job.status == "running" and job.status_detail.startswith("Step ") and len(lines) > 1:
+            return lines
         return [*lines, (terminal.one_line(job.status_detail), terminal.status_style(job.status))]
 
     def _bar(self, share: float | None, columns: int) -> str:

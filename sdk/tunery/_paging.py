@@ -26,6 +26,7 @@ class Pager(Generic[T]):
         http: Http,
         kind: Callable[[Any], T],
         route: Route,
+        /,
         after: str | None = None,
         limit: int | None = None,
         **filters: Any,

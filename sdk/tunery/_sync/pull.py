@@ -78,7 +78,8 @@ class Plan:
             if alias and alias.version == wanted:
                 return True  # A link to another file of the snapshot, which it follows.
         self._require_room(path, place)
-        if local == ABSENT or self._force or (local == shared and not place.is_symlink()):
+        emptied = place.is_dir() and not place.is_symlink()
+        if local == ABSENT or emptied or self._force or (local == shared and not place.is_symlink()):
             self.write.append(path)
         elif wanted == shared:
             self.keep.append(path)

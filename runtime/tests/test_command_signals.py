@@ -166,18 +166,21 @@ def test_the_shells_children_die_with_a_killed_supervisor(tmp_path):
     wait_for(lambda: not alive(pids))
 
 
-def test_printing_is_progress_and_a_silent_script_shows_its_stack_through_its_shells(tmp_path):
+def test_one_nodes_printing_is_progress_for_all_and_a_silent_script_shows_its_stack_through_its_shells(
+    tmp_path,
+):
     script = "import time\nfrom tunery import job\nprint('ready')\ndef stuck(): time.sleep(1000)\nstuck()"
     # A shell with an EXIT trap catches USR2, and dies of it.
     line = """
+        [ $RANK = 0 ] || exec sleep 1000
         trap 'echo gone' EXIT
         python stuck.py > started &
         until [ -s started ]; do echo waiting; sleep 0.1; done
-        for beat in $(seq 25); do echo beat $beat; sleep 0.1; done; wait
+        for beat in $(seq 30); do echo beat $beat; sleep 0.1; done; wait
     """
     limits = {"start_seconds": 2, "stall_seconds": 2}
-    attempt = command_attempt(tmp_path, line, {"stuck.py": script}, watchdog=limits).run("lost")
+    attempt = command_attempt(tmp_path, line, {"stuck.py": script}, watchdog=limits, nodes=2).run("lost")
     assert attempt.exit()["cause"] == "hung"
-    assert "beat 25" in attempt.log()
+    assert "beat 30" in attempt.log()
     assert "in stuck" in attempt.log()
     assert "gone" not in attempt.log()

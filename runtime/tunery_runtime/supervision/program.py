@@ -14,9 +14,6 @@ from tunery_runtime.supervision.suspension import Suspension
 
 
 class Program:
-    #: Whether printing shows the watchdog that a rank is not hung.
-    output_is_progress = False
-
     def __init__(
         self, spec: dict[str, Any], folder: RunFolder, node_folder: Path, suspension: Suspension
     ) -> None:
@@ -37,6 +34,10 @@ class Program:
 
     def busy(self) -> bool:
         return bool(self.ranks.running) and not self.ranks.failed
+
+    def activity(self) -> object:
+        """For the watchdog, a change in this is progress, besides the ranks' calls to `tunery.job`."""
+        return None
 
     def diagnose(self, rank: Rank) -> Ending:
         return self._diagnosis.of(rank, self._suspension.warned)

@@ -27,7 +27,6 @@ class Signs(NamedTuple):
 
     touched_at: float | None
     in_a_step: bool
-    bytes_printed: int
 
 
 class Watchdog:
@@ -38,7 +37,8 @@ class Watchdog:
         self._folder = folder
         self._node_folder = node_folder
         self._ranks = program.ranks
-        self._output_is_progress = program.output_is_progress
+        self._program = program
+        self._activity: object = None
         self._started_at = time.time()
         self._signs: dict[int, Signs] = {}
         self._silence = Stopwatch()
@@ -49,10 +49,11 @@ class Watchdog:
         signs = {rank.number: self._signs_of(rank) for rank in self._ranks.running.values()}
         stepping = bool(self._signs) and all(sign.in_a_step for sign in self._signs.values())
         silence = self._silence.seconds()
-        if signs != self._signs:
+        activity = self._program.activity()
+        if (signs, activity) != (self._signs, self._activity):
             if stepping:
                 self._longest_step = max(self._longest_step, silence)
-            self._signs, self._silence = signs, Stopwatch()
+            self._signs, self._activity, self._silence = signs, activity, Stopwatch()
             return False
         limit = self._settings["stall_seconds" if stepping else "start_seconds"]
         return silence > max(limit, SLOW_STEP_FACTOR * self._longest_step)
@@ -102,8 +103,7 @@ class Watchdog:
         touched_at = None
         with suppress(FileNotFoundError):
             touched_at = progress.stat().st_mtime
-        printed = rank.bytes_printed if self._output_is_progress else 0
-        return Signs(touched_at, stepping.exists() and not saving.exists(), printed)
+        return Signs(touched_at, stepping.exists() and not saving.exists())
 
     def _ask_for_stack(self, rank: Rank) -> bool:
         # The rank may be a shell around the real programs, and USR2 would end a shell.

@@ -11,6 +11,7 @@ from typing import Any
 
 from tunery_runtime.supervision import outputs, scratch
 from tunery_runtime.supervision.command import shell, variables
+from tunery_runtime.supervision.command.activity import Activity
 from tunery_runtime.supervision.curves import Curves
 from tunery_runtime.supervision.endings import Ending
 from tunery_runtime.supervision.masking import Secrets
@@ -30,8 +31,6 @@ NAMED_OMISSIONS = 20
 
 
 class Command(Program):
-    output_is_progress = True
-
     def __init__(
         self, spec: dict[str, Any], folder: RunFolder, node_folder: Path, suspension: Suspension
     ) -> None:
@@ -41,6 +40,8 @@ class Command(Program):
         if path := self._task["secrets_file"]:
             self._secret_variables = json.loads(patiently(Path(path).read_bytes))
         self._secrets = folder.secrets = Secrets(self._secret_variables.values())
+        stall_seconds = spec["watchdog"]["stall_seconds"] if spec["watchdog"] else 0
+        self._activity = Activity(self.ranks, node_folder, folder.path, stall_seconds)
         self._since_failure: Stopwatch | None = None
         self._since_suspend: Stopwatch | None = None
 
@@ -81,14 +82,18 @@ class Command(Program):
         self._since_suspend = self._since_suspend or Stopwatch()
         return self._since_suspend.seconds() < LEAVING_SECONDS and self._scripts_remain()
 
+    def activity(self) -> object:
+        return self._activity.signs()
+
     def diagnose(self, rank: Rank) -> Ending:
         ending = super().diagnose(rank)
         if self._diagnosis.sentence(rank) or ending.cause == "disk_full":
             return ending
+        if self._suspended():
+            return Ending("suspended")
         if self._suspension.warned:
             # The warning reaches every process, and a script can fail of that in any number of ways.
-            message = "The command was ended by the scheduler's signal before it had saved."
-            return Ending("suspended", None if self._suspended() else message)
+            return Ending("suspended", "The command was ended by the scheduler's signal before it had saved.")
         if ending.outcome == "error":
             return ending._replace(message=shell.explain(rank))
         return ending

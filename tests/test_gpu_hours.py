@@ -86,3 +86,14 @@ def test_cloud_nodes_are_not_billed_while_they_boot_and_no_sacct_is_needed(servi
     assert run["started_at"] == start >= booted_at
     assert end - start == gpu_seconds(job)
     assert (client.runs(impatient)[0]["outcome"], client.job(impatient)["gpu_hours"]) == ("cancelled", 0)
+
+
+def test_an_exclusive_allocation_is_billed_for_all_of_its_gpus(service, accounted_slurm):
+    slurm, client = accounted_slurm, service.client
+    service.admin("allow-own-code", service.cluster, "--yes")
+    with service.new_worker(slurm, profile={"pretend_gpus": True, "slurm": {"directives": ["--exclusive"]}}):
+        job_id = client.post("/v1/jobs", command="sleep 1", compute={"gpus_per_node": 1})["id"]
+        client.wait(job_id)
+    (run,) = client.runs(job_id)
+    assert run["gpus"] > 1
+    assert accounted_gpu_seconds(slurm, run) == gpu_seconds(run)

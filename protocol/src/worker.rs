@@ -234,6 +234,8 @@ pub enum Progress {
     },
     Running {
         nodes: Vec<String>,
+        /// Over all nodes. An exclusive allocation has more than it asked for.
+        gpus: Option<u32>,
         allocated_at: f64,
     },
     /// When Slurm will end a replica.

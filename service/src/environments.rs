@@ -251,7 +251,8 @@ pub(crate) async fn record_build(
          FROM environments e, attempts a WHERE e.id = $1 AND definition IS NOT NULL AND a.job_id = $2
          ORDER BY a.number DESC LIMIT 1
          ON CONFLICT (environment_id, cluster_id) DO UPDATE SET status = $3, job_id = $2, log = excluded.log, finished_at = now()
-             WHERE 'failed' IN (known.status, $3) OR length(excluded.log) > length(known.log)",
+             WHERE 'failed' IN (known.status, $3) OR length(excluded.log) > length(known.log)
+                 OR known.finished_at < (SELECT started_at FROM attempts WHERE job_id = $2 ORDER BY number DESC LIMIT 1)",
     )
     .bind(id)
     .bind(job_id)

@@ -56,6 +56,11 @@ impl Site {
     pub async fn has_environment(&self, definition: &EnvironmentDefinition) -> anyhow::Result<bool> {
         let folder = self.environment_dir(definition);
         cache::mark_used(&folder).await;
+        // This may be a link to what the site has since upgraded or removed.
+        let entry = folder.join(if definition.image.is_some() { "image" } else { "bin/python" });
+        if cache::is_complete(&folder).await? && !tokio::fs::try_exists(entry).await? {
+            cache::forget(&folder).await;
+        }
         Ok(!cache::forget_if_purged(&folder).await?)
     }
 

@@ -28,6 +28,8 @@ pub const SPEC: &str = "spec.json";
 pub const SCRIPT: &str = "script.sh";
 /// The script's first act, so also the sign that nodes were allocated and up.
 pub const NODES: &str = "nodes";
+/// How many Slurm gave the first node.
+pub const GPUS: &str = "gpus";
 pub const CLAIM: &str = "claim";
 pub const REQUEST: &str = "request";
 pub const MANIFEST: &str = "manifest.json";

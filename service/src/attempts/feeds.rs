@@ -29,6 +29,7 @@ struct Digest {
     training_at: Option<Timestamp>,
     caught_up_at: Option<Timestamp>,
     saving_seconds: f64,
+    first_step: Option<u32>,
     last_step: Option<i64>,
     detail: Option<String>,
 }
@@ -58,6 +59,7 @@ impl Digest {
                 self.entries.push(Entry::message(Timestamp::reported(time), level, &message));
             }
             Event::Metrics { time, step, values } => {
+                self.first_step.get_or_insert(step);
                 let (time, step) = (Timestamp::reported(time), i64::from(step));
                 self.training_at.get_or_insert(time);
                 self.caught_up_at = Some(time).filter(|_| step <= highest_step).or(self.caught_up_at);
@@ -98,6 +100,14 @@ impl Service {
             offsets.push(*offset);
         }
         if let Some(job) = job {
+            // A command with no checkpoint may go on from its own outputs, so only its first step tells.
+            if let (Some(step), None, None) =
+                (digest.first_step, attempt.last_step, attempt.resumed_from_step)
+                && job.spec.is_command()
+                && !job.status.is_final()
+            {
+                job.rewind(&mut tx, attempt.number, step.checked_sub(1)).await?;
+            }
             job.record(&mut tx, attempt.number, digest.entries).await?;
             self.bound_volume(&mut tx, &job).await?;
         }

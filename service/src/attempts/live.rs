@@ -18,6 +18,8 @@ pub(super) struct LiveAttempt {
     pub state: AttemptState,
     /// Why it was asked to stop.
     pub cause: Option<Cause>,
+    pub resumed_from_step: Option<i64>,
+    pub last_step: Option<i64>,
     pub saved_step: Option<i64>,
     #[sqlx(json)]
     pub offsets: HashMap<String, u64>,
@@ -27,7 +29,8 @@ impl LiveAttempt {
     pub async fn load(db: impl PgExecutor<'_>, worker: &Worker, id: &str) -> Result<Self> {
         worker.require_lease()?;
         sqlx::query_as(
-            "SELECT project_id, job_id, deployment_id, number, kind, state, cause, saved_step, offsets FROM attempts
+            "SELECT project_id, job_id, deployment_id, number, kind, state, cause, resumed_from_step, last_step,
+                    saved_step, offsets FROM attempts
              WHERE id = $1 AND cluster_id = $2 AND state NOT IN ('waiting', 'ended') FOR NO KEY UPDATE",
         )
         .bind(id)

@@ -55,21 +55,25 @@ impl Service {
                 .await?;
                 if let Some(job) = training {
                     job.drop_checkpoints_after(&mut tx, resumed_from_step).await?;
-                    job.rewind(&mut tx, attempt.number, resumed_from_step).await?;
+                    if !is_command || resumed_from_step.is_some() {
+                        job.rewind(&mut tx, attempt.number, resumed_from_step).await?;
+                    }
                     if let Some(slurm_job_id) = slurm_job_id {
                         job.note(&mut tx, Level::Info, &format!("Submitted to Slurm as job {slurm_job_id}."))
                             .await?;
                     }
                 }
             }
-            (Progress::Running { nodes, allocated_at }, AttemptState::Submitted) => {
+            (Progress::Running { nodes, gpus, allocated_at }, AttemptState::Submitted) => {
                 let nodes: Vec<_> = nodes.iter().map(|name| text::storable(name)).collect();
                 sqlx::query(
-                    "UPDATE attempts SET state = 'running', nodes = $2, started_at = $3 WHERE id = $1",
+                    "UPDATE attempts SET state = 'running', nodes = $2, started_at = $3,
+                         gpus = CASE WHEN gpus > 0 THEN greatest(gpus, $4) ELSE 0 END WHERE id = $1",
                 )
                 .bind(id)
                 .bind(&nodes)
                 .bind(Timestamp::reported(allocated_at))
+                .bind(gpus.and_then(|gpus| i32::try_from(gpus).ok()))
                 .execute(&mut *tx)
                 .await?;
                 let detail = match (attempt.kind == AttemptKind::Prepare, is_command) {

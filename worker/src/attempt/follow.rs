@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     backend::{Outlook, Sighting, State},
-    run_folder::{NODES, REQUEST, SCRIPT},
+    run_folder::{GPUS, NODES, REQUEST, SCRIPT},
 };
 
 /// A job that failed leaves its exit record well before Slurm notices, so this can be short.
@@ -97,6 +97,8 @@ impl Attempt {
             _ if matches!(watch.reported, Some(Progress::Running { .. })) => None,
             _ if self.folder.is_claimed().await? => Some(Progress::Running {
                 nodes: self.node_names().await?,
+                gpus: (self.folder.read_text(GPUS).await?.and_then(|text| text.trim().parse::<u8>().ok()))
+                    .map(|each| u32::from(each) * brief.resources.nodes),
                 allocated_at: seconds(self.folder.modified(NODES).await?.unwrap_or_else(SystemTime::now)),
             }),
             Some(State::Pending(wait)) => Some(Progress::Pending {

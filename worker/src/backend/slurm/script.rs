@@ -9,7 +9,7 @@ use crate::{
     Profile,
     backend::{Launch, Placement, Requester, shell_words},
     profile::{Container, GpuFlag, MemoryFlag, SlurmProfile},
-    run_folder::NODES,
+    run_folder::{GPUS, NODES},
 };
 
 /// `commands` is the folder of Slurm's commands, which a job's bare PATH may lack.
@@ -23,6 +23,7 @@ pub fn render(profile: &Profile, commands: &str, launch: &Launch, excluded: &[Sl
     lines.push("export TUNERY_STARTED_AT=$(date +%s) TUNERY_LAUNCH_ID=$SLURM_JOB_ID".into());
     lines.push(format!("export PATH=$PATH:{}", shell_words([commands])));
     lines.push(format!("scontrol show hostnames > {NODES}"));
+    lines.push(format!("echo \"$SLURM_GPUS_ON_NODE\" > {GPUS}"));
     // Not `set -e`, which sites' own start-up files seldom survive.
     lines.extend(profile.slurm.setup.iter().map(|line| format!("{{ {}\n}} || exit", line.trim())));
     lines.push(srun(profile, launch));

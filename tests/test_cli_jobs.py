@@ -77,6 +77,7 @@ def test_local_inputs_secrets_and_outputs_make_a_pipeline(shell, name):
 
     (file,) = shell.json("download", name, "outputs/")
     assert (shell.folder / file["local_path"]).read_text() == "abcdhunter2\n"
+    assert "cut" not in shell.run("workspace", "diff").stdout
     assert "It has: logs, outputs." in shell.error("download", name, "model")
     assert name in shell.run("secrets", "list").stdout
     shell.run("secrets", "delete", name)
@@ -156,15 +157,18 @@ def test_a_workspace_is_pushed_compared_and_pulled(shell, name):
     (shell.folder / "w/b.py").unlink()
     assert shell.run("workspace", "diff", "w", "--name", name).stdout == "M a.py\nD b.py\nA c.py\n"
 
-    pull = ["workspace", "pull", name, "-o", "w", "--snapshot", first]
+    assert "Kept your changes to a.py." in shell.run("workspace", "pull", name, "-o", "w").stderr
+
+    shell.write({"other/a.py": "never pushed"})
+    pull = ["workspace", "pull", name, "-o", "other", "--snapshot", first]
     assert "--force" in shell.error(*pull)
     shell.run(*pull, "--force")
-    assert [(shell.folder / "w" / path).read_text() for path in ("a.py", "b.py")] == ["1", "2"]
+    assert [(shell.folder / "other" / path).read_text() for path in ("a.py", "b.py")] == ["1", "2"]
     assert first in shell.run("workspace", "list").stdout
     assert [one["id"] for one in shell.json("workspace", "list", name)] == [first]
 
 
-def test_an_environment_comes_straight_from_its_file(shell, admin, name):
+def test_an_environment_comes_straight_from_its_file(shell, name):
     shell.write({"requirements.txt": "# Nothing to fetch.\n"})
     words = ["run", "--workspace", name, "--environment", "requirements.txt", "--"]
     job = shell.json(*words, "python -c 'import importlib.util as u; assert not u.find_spec(\"torch\")'")
@@ -176,4 +180,4 @@ def test_an_environment_comes_straight_from_its_file(shell, admin, name):
     assert shell.json("env", "create", name, "--with", "six")["extra_packages"] == ["six"]
     assert re.search(rf"{name}@2 +extra_packages", shell.run("env", "list").stdout)
     shell.run("env", "delete", name)
-    assert admin.get("/v1/environments", name=name)["data"] == []
+    assert "`tunery env list` lists them." in shell.error("env", "show", name)

@@ -62,6 +62,7 @@ def test_every_command_has_help_json_and_a_place_in_the_manual():
         ("run", "Give the command after `--`"),
         ("run --input a= true", "There is no file or folder"),
         ("run cat ${{inputs.a}}", "Add `--input a=SOURCE`"),
+        ("run cat ${{input.a}}", "It must begin `inputs.`"),
         ("run --sweep lr=1,2 true", "Put '${{sweep.lr}}' in the command"),
         ("tune . --model m --sweep lr=1,", "needs a list of values"),
         ("tune missing.csv --model m", "no file or folder `missing.csv`"),
@@ -88,6 +89,12 @@ def test_a_mistake_gets_one_line(shell, words, said):
 def test_so_does_a_bad_job_file(shell, text, said):
     shell.write({"job.yaml": text})
     assert said in shell.error("run", "-f", "job.yaml")
+
+
+def test_a_home_folder_is_not_uploaded_unasked(shell):
+    shell.env["HOME"] = str(shell.folder)
+    assert "--no-code" in shell.error("run", "--", "true")
+    assert "would upload all of" in shell.error("workspace", "push")
 
 
 def test_an_error_is_json_too(shell):

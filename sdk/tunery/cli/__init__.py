@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import os
 import sys
+from contextlib import suppress
 from importlib import import_module
 from typing import Sequence
 
@@ -14,6 +15,9 @@ from tunery.cli.errors import Problem
 
 def main(arguments: Sequence[str] | None = None) -> int:
     arguments = sys.argv[1:] if arguments is None else list(arguments)
+    for name, mode in (("stdin", "r"), ("stdout", "w"), ("stderr", "w")):
+        if getattr(sys, name) is None:
+            setattr(sys, name, os.fdopen(os.open(os.devnull, os.O_RDWR), mode))
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
@@ -26,7 +30,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         status = errors.INTERRUPTED
     except OSError as error:
-        print(f"tunery: The output could not be written: {error.strerror}.", file=sys.stderr)
+        with suppress(OSError):
+            print(f"error: The output could not be written: {error.strerror}.", file=sys.stderr)
         status = errors.REFUSED
     # Python flushes both once more as it exits, and would report the same failure.
     for descriptor in (1, 2):

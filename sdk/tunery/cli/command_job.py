@@ -106,7 +106,11 @@ def _check_placeholders(body: dict[str, Any]) -> None:
     remedies = {"inputs": "--input {}=SOURCE", "outputs": "--output {}", "sweep": "--sweep {}=A,B"}
     for placeholder in sorted(used):
         scope, _, name = placeholder.partition(".")
-        if scope in remedies and name not in (body.get(scope) or ()):
+        if scope not in remedies:
+            raise Problem(
+                f"${{{{{placeholder}}}}} is not known. It must begin `inputs.`, `outputs.` or `sweep.`."
+            )
+        if name not in (body.get(scope) or ()):
             raise Problem(f"${{{{{placeholder}}}}} is not defined. Add `{remedies[scope].format(name)}`.")
     for key in body.get("sweep") or ():
         if f"sweep.{key}" not in used:

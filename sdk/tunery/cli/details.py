@@ -33,6 +33,7 @@ def show(job: Job, as_json: bool) -> None:
             *((f"Input {name}", _settings(source)) for name, source in (job.get("inputs") or {}).items()),
             ("Outputs", ", ".join(job.get("outputs") or ())),
             ("Base model", job.get("model")),
+            ("Revision", job.get("model_revision")),
             ("Method", method.get("type")),
             ("Settings", _settings(hyperparameters(job))),
             ("Data", job.get("training_file")),
@@ -42,6 +43,7 @@ def show(job: Job, as_json: bool) -> None:
             ("Compute", f"{words.compute(job.compute)}, {job.compute.priority} priority"),
             ("GPU-hours", f"{job.gpu_hours:,.2f}" if job.gpu_hours else None),
             ("Metadata", _settings(job.metadata or {})),
+            *((one.type, one.get("run_url") or one.get("last_error")) for one in job.integrations or ()),
             ("Created", words.date(job.created_at)),
             ("Finished", job.finished_at and words.date(job.finished_at)),
         ]

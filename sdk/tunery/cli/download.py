@@ -27,6 +27,9 @@ def download(args: Namespace) -> None:
     folder = Path(args.to or job.id)
     for path in wanted or [""]:
         job.download(folder / path, path)
+    if not args.to:
+        # The folder is likely to lie in the user's code, and the next `tunery run` would send it all back.
+        (folder / ".tuneryignore").write_text("*\n")
     service.confirm(
         args,
         [{**artifact, "local_path": str(folder / artifact.path)} for artifact in chosen],

@@ -2,11 +2,27 @@
 
 from __future__ import annotations
 
+import re
 import sys
 
 import tunery
 from tunery.cli import errors, terminal
 from tunery.cli.errors import Problem
+
+#: The service's remedies name its routes. These have a command.
+_COMMANDS = {
+    "GET /v1/clusters": "tunery clusters",
+    "GET /v1/environments": "tunery env list",
+    "GET /v1/jobs": "tunery jobs",
+    "GET /v1/models": "tunery models",
+    "GET /v1/secrets": "tunery secrets list",
+    "GET /v1/workspaces": "tunery workspace list",
+    r"GET /v1/workspaces/\S+/snapshots": "tunery workspace list NAME",
+    r"GET /v1/files/(file-\w+)/report": r"tunery data report \1",
+    r"POST /v1/files/(file-\w+)/mapping": r"tunery data map \1",
+    "POST /v1/files": "tunery data upload",
+    "POST /v1/secrets": "tunery secrets set",
+}
 
 
 def explain(error: BaseException, as_json: bool) -> int:
@@ -30,9 +46,12 @@ def _problem(error: BaseException) -> Problem:
         return Problem("Interrupted.", errors.INTERRUPTED, "interrupted")
     if isinstance(error, tunery.ApiError):
         passing = isinstance(error, tunery.ServerError) or error.code == "rate_limit_exceeded"
+        message = str(error).replace(", and POST makes one", "")
+        for route, command in _COMMANDS.items():
+            message = re.sub(rf"{route}(?![\w/?])", f"`{command}`", message)
         remedy = " Run `tunery login`." if isinstance(error, tunery.AuthenticationFailed) else ""
         return Problem(
-            f"{error}{remedy}", errors.UNAVAILABLE if passing else errors.REFUSED, error.code or "refused"
+            f"{message}{remedy}", errors.UNAVAILABLE if passing else errors.REFUSED, error.code or "refused"
         )
     if isinstance(error, (tunery.ConnectionFailed, tunery.TransferFailed)):
         return Problem(str(error), errors.UNAVAILABLE, "unavailable")

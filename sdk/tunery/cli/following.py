@@ -10,10 +10,12 @@ from tunery.cli import errors, terminal, words
 from tunery.cli.errors import Problem
 
 if TYPE_CHECKING:
-    from tunery import Job
+    from tunery import Job, StreamEvent
     from tunery.types import JobEvent
 
 WAITING = ("validating_files", "queued", "paused")
+#: How the messages begin that `announce` and `conclude` stand in for.
+_RETOLD = ("Created the job, ", "The job succeeded", "The dry run is done")
 _LEVEL_STYLES = {"info": "dim", "warn": "yellow", "error": "red"}
 
 
@@ -35,6 +37,10 @@ def detachable(jobs: Sequence[Job], way_back: str) -> Iterator[None]:
 def announce(job: Job) -> None:
     name = f" ({job.name})" if job.name else ""
     terminal.note(f"Created {job.id}{name} on {words.compute(job.compute)}.")
+
+
+def is_news(event: StreamEvent) -> bool:
+    return event.type == "message" and not event.data.message.startswith(_RETOLD)
 
 
 def styled_message(event: JobEvent) -> tuple[str, str]:

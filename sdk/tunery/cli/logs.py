@@ -78,7 +78,7 @@ def follow(job: Job, to_stderr: bool, attempt: int | None = None, node: int | No
         for event in job.stream():
             if event.type == "log" and _is_wanted(event.data, attempt, node):
                 printer.write(event.data)
-            elif event.type == "message":
+            elif following.is_news(event):
                 printer.note(*following.styled_message(event.data))
             elif event.type == "status" and job.status in following.WAITING:
                 printer.note(job.status_detail, "dim")

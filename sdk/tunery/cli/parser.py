@@ -165,7 +165,7 @@ def _add_workspace(commands: Commands) -> None:
     push = commands.add("push", "workspace:push", "snapshot a folder, sending only what changed")
     diff = commands.add("diff", "workspace:diff", "show what a push would change")
     for parser in (push, diff):
-        parser.add_argument("folder", nargs="?", default=".", metavar="FOLDER")
+        parser.add_argument("folder", nargs="?", metavar="FOLDER", help="default: this folder")
         parser.add_argument("--name", metavar="WORKSPACE", help="default: the folder's name")
     pull = commands.add("pull", "workspace:pull", "write a snapshot's files into a folder")
     pull.add_argument("name", nargs="?", metavar="WORKSPACE", help="default: the folder's name")

@@ -23,7 +23,7 @@ _DEFAULTS = (
     ".*loss.*",
     ".*",
 )
-_BOOKKEEPING = ("step", "total_steps", "epoch", "learning_rate")
+_BOOKKEEPING = ("epoch", "learning_rate")
 _HIGHER_IS_BETTER = re.compile("acc|f1|auc|reward|score|precision|recall|bleu|rouge|top_?[0-9]|per_second")
 
 
@@ -34,7 +34,7 @@ def settings(job: Job) -> str:
 def show(jobs: Sequence[Job], rank_by: str | None, as_json: bool) -> None:
     """Only the jobs that succeeded get a rank: the others' numbers are from part of a run."""
     curves = [tunery.Curves(job.metrics()) for job in jobs]
-    logged = sorted({name for one in curves for name in one.names()})
+    logged = sorted({name for one in curves for name in one.names()} - {"step", "total_steps"})
     metric, highest = _order(None if rank_by == AUTO else rank_by, logged)
     values = [_value(job, one, metric) for job, one in zip(jobs, curves)]
     scored = [

@@ -37,7 +37,7 @@ def summary(file: File, report: FileReport) -> str:
 
 
 def show_problems(report: FileReport, stream: TextIO, severity: str | None = None) -> None:
-    chosen = [problem for problem in report.problems if severity in (None, problem.severity)]
+    chosen = [problem for problem in report.problems or () if severity in (None, problem.severity)]
     for code in dict.fromkeys(problem.code for problem in sorted(chosen, key=lambda one: one.severity)):
         some = [problem for problem in chosen if problem.code == code][:SHOWN_OF_A_KIND]
         style = "red" if some[0].severity == "error" else "yellow"
@@ -45,18 +45,18 @@ def show_problems(report: FileReport, stream: TextIO, severity: str | None = Non
             spot = f"line {problem.line}" if problem.line else problem.record and f"record {problem.record}"
             place = "".join(f"{part}: " for part in (problem.file, spot) if part)
             terminal.say(f"{problem.severity}: {place}{problem.message}", style, stream)
-        if (more := report.problem_counts.get(code, 0) - len(some)) > 0:
+        if (more := (report.problem_counts or {}).get(code, 0) - len(some)) > 0:
             terminal.say(f"  and {more:,} more like these", "dim", stream)
 
 
 def _records(report: FileReport) -> str:
     counts = {
-        "invalid": report.records - report.valid_records,
+        "invalid": invalid_records(report),
         "left out": report.undesirable_records,
         "repeated": report.duplicates,
     }
     notes = ", ".join(f"{number:,} {kind}" for kind, number in counts.items() if number)
-    return words.count(report.records, "record") + (f" ({notes})" if notes else "")
+    return words.count(report.records or 0, "record") + (f" ({notes})" if notes else "")
 
 
 def _labels(report: FileReport) -> str:

@@ -36,6 +36,8 @@ def run(args: Namespace) -> int:
             raise Problem(f"`--{flag.replace('_', '-')}` is for a rehearsal on this machine. Add `--local`.")
     body, code = described.body, described.code
     points = sweep.grid(body)
+    if isinstance(code, Path) and not args.code:
+        workspace.refuse_home(code, "name a folder with `--code`, or add `--no-code`")
     client = service.connect()
 
     is_folder = isinstance(code, Path) and code.is_dir()

@@ -30,7 +30,10 @@ def watch(args: Namespace) -> int:
                 terminal.say_json({"type": event.type, "id": event.id, "data": event.data}, compact=True)
         else:
             follow(job, sys.stdout)
-    return following.conclude(job)
+    status = following.conclude(job)
+    if job.get("fine_tuned_model") and not args.json:
+        terminal.say(f"Its model is {job['fine_tuned_model']}")
+    return status
 
 
 def follow(job: Job, stream: TextIO) -> None:
@@ -42,7 +45,7 @@ def follow(job: Job, stream: TextIO) -> None:
     for events in _batches(job):
         for event in events:
             progress.add(event)
-        messages = [following.styled_message(event.data) for event in events if event.type == "message"]
+        messages = [following.styled_message(event.data) for event in events if following.is_news(event)]
         panel.draw(job, progress, messages)
 
 
@@ -54,7 +57,10 @@ def _print_lines(job: Job, progress: Progress, stream: TextIO) -> None:
 
     for event in job.stream(logs=False):
         progress.add(event)
-        if event.type == "message":
+        if following.is_news(event):
+            if unprinted:
+                print_step()
+                unprinted = False
             terminal.say(terminal.one_line(event.data.message), stream=stream)
         elif event.type == "status" and job.status in following.WAITING:
             terminal.say(terminal.one_line(job.status_detail), stream=stream)

@@ -27,8 +27,17 @@ def snapshot(client: tunery.Client, folder: Path, name: str | None) -> tunery.Pu
     return pushed
 
 
+def refuse_home(folder: Path, remedy: str) -> None:
+    """Everyone in the project can read a snapshot, and a home folder holds keys."""
+    home = Path.home().resolve()
+    if folder.resolve() in (home, *home.parents):
+        raise Problem(f"This would upload all of {folder.resolve()}. Go to your project's folder, {remedy}.")
+
+
 def push(args: Namespace) -> None:
-    pushed = snapshot(service.connect(), Path(args.folder), args.name)
+    if not args.folder:
+        refuse_home(Path(), "or name it")
+    pushed = snapshot(service.connect(), Path(args.folder or "."), args.name)
     service.confirm(args, vars(pushed), pushed.snapshot.id)
 
 
@@ -39,13 +48,15 @@ def pull(args: Namespace) -> None:
     except tunery.LocalChanges as error:
         message = str(error).replace("force it", "add `--force`")
         raise Problem(message, code="local_changes", paths=error.paths) from None
+    for path in pulled.kept:
+        terminal.note(f"Kept your changes to {path}.", "yellow")
     written, removed = words.count(len(pulled.written), "file"), len(pulled.removed)
     service.confirm(args, vars(pulled), f"Pulled {pulled.snapshot.id}: wrote {written}, removed {removed:,}.")
 
 
 def diff(args: Namespace) -> None:
-    name = args.name or tunery.workspace_name(args.folder)
-    changes = service.connect().workspaces.diff(name, args.folder, args.snapshot)
+    name = args.name or tunery.workspace_name(args.folder or ".")
+    changes = service.connect().workspaces.diff(name, args.folder or ".", args.snapshot)
     if args.json:
         terminal.say_json(asdict(changes))
         return
@@ -68,10 +79,10 @@ def list_workspaces(args: Namespace) -> None:
         )
         return
 
-    def row(workspace: tunery.types.Workspace) -> tuple[object, ...]:
-        if (last := workspace.latest_snapshot) is None:
-            return workspace.name, None, None, None, None
-        return workspace.name, last.id, last.file_count, words.size(last.bytes), words.ago(last.created_at)
-
-    empty = "No workspaces yet. `tunery run` and `tunery workspace push` make them."
-    service.show_list(args, workspaces.list(), ("NAME", "SNAPSHOT", "FILES", "SIZE", "PUSHED"), row, empty)
+    service.show_list(
+        args,
+        workspaces.list(),
+        ("NAME", "SNAPSHOT", "CREATED"),
+        lambda one: (one.name, one.latest_snapshot, words.ago(one.created_at)),
+        "No workspaces yet. `tunery run` and `tunery workspace push` make them.",
+    )

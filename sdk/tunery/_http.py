@@ -7,6 +7,7 @@ import re
 import threading
 import time
 from contextlib import closing
+from http.cookiejar import CookieJar, DefaultCookiePolicy
 from typing import Any, Callable, Iterable, Mapping, TypeVar
 from urllib.parse import quote
 
@@ -103,8 +104,15 @@ def _encode(body: Any) -> bytes:
 
 
 class Http:
-    def __init__(self, login: Login, timeout: float, max_retries: int, progress: bool | None) -> None:
+    def __init__(
+        self, login: Login, project: str | None, timeout: float, max_retries: int, progress: bool | None
+    ) -> None:
         self.login, self.timeout, self.max_retries, self.progress = login, timeout, max_retries, progress
+        self._credentials = {"Authorization": f"Bearer {login.api_key}"} if login.api_key else {}
+        if project:
+            self._credentials["OpenAI-Project"] = quote(project)
+        #: Tells apart what is remembered on this machine about different services and projects.
+        self.identity = (*login, project)
         self._has_answered = False
         self._pools: dict[tuple[bool, bool], httpx.Client] = {}
         self._lock = threading.Lock()
@@ -118,8 +126,12 @@ class Http:
         secure, local = not url.lower().startswith("http://"), bool(LOOPBACK.match(url))
         with self._lock:
             if (secure, local) not in self._pools:
+                # Signing in must not change who this client is.
+                no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
                 try:
-                    self._pools[secure, local] = httpx.Client(verify=secure, trust_env=not local)
+                    self._pools[secure, local] = httpx.Client(
+                        verify=secure, trust_env=not local, cookies=no_cookies
+                    )
                 except (ImportError, OSError, ValueError, httpx.InvalidURL) as error:
                     raise errors.NotConfigured(
                         f"The environment's proxy or certificate settings cannot be used: {error}"
@@ -185,7 +197,7 @@ class Http:
         url, headers = route.url, dict(headers or {})
         # A whole URL is a presigned one, whose host must not see the key.
         if url.startswith("/"):
-            url, headers["Authorization"] = self.login.url + url, f"Bearer {self.login.api_key}"
+            url, headers = self.login.url + url, {**headers, **self._credentials}
         if idempotency_key is not None:
             headers["Idempotency-Key"] = quote(idempotency_key, safe="/:@")
         if body is not None:

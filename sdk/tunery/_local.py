@@ -54,10 +54,16 @@ def stamp(stat: os.stat_result) -> str:
     return f"{stat.st_size} {stat.st_mtime_ns} {stat.st_ctime_ns} {stat.st_ino}"
 
 
+def is_plain(relative: str) -> bool:
+    """Whether a path's text stays below where it starts. Windows has more ways out."""
+    forbidden = "\0\\:" if os.name == "nt" else "\0"
+    return {"", ".", ".."}.isdisjoint(relative.split("/")) and set(forbidden).isdisjoint(relative)
+
+
 def below(folder: Path, relative: str) -> Path:
     """Where a path from the service goes. Neither its text nor a link on the way may lead out."""
     root, parts = folder.resolve(), relative.split("/")
-    if not {"", ".", ".."}.intersection(parts) and "\0" not in relative:
+    if is_plain(relative):
         parent = root.joinpath(*parts).parent.resolve()
         if parent == root or root in parent.parents:
             return folder.joinpath(*parts)

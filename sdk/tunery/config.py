@@ -27,12 +27,14 @@ def login_path() -> Path:
     return Path(folder, "tunery", "login.json")
 
 
+def resolve_url(url: str | None = None) -> str:
+    return _address(url or os.environ.get("TUNERY_URL") or (load_login() or Login(DEFAULT_URL, "")).url)
+
+
 def resolve(url: str | None = None, api_key: str | None = None) -> Login:
     """A stored key is only ever sent to the address that it was stored for."""
-    url, api_key = url or os.environ.get("TUNERY_URL"), api_key or os.environ.get("TUNERY_API_KEY")
-    stored = None if url and api_key else load_login(url)
-    url = _address(url or (stored.url if stored else DEFAULT_URL))
-    api_key = api_key or (stored.api_key if stored else None)
+    url = resolve_url(url)
+    api_key = api_key or os.environ.get("TUNERY_API_KEY") or (load_login(url) or Login(url, "")).api_key
     if not api_key:
         raise NotConfigured(f"There is no API key for {url}. Run `tunery login`, or set TUNERY_API_KEY.")
     return Login(url, _key(api_key))

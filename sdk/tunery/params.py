@@ -211,6 +211,17 @@ class MethodSettings(TypedDict, total=False):
     hyperparameters: HyperparameterChoices | None
 
 
+class MlflowSettings(TypedDict, total=False):
+    #: Made if it is missing. By default the job's own `experiment`, or else `tunery`.
+    experiment: str | None
+    #: The name of a project secret that lists the server among its `hosts`. It is sent as the bearer token.
+    secret: str | None
+    #: The tracking server's address, as in `MLFLOW_TRACKING_URI`.
+    url: Required[str]
+    #: With this, the secret is sent as that user's password instead.
+    username: str | None
+
+
 class NewAdapter(TypedDict, total=False):
     #: By default, the one that `adapter_config.json` names.
     base_model: str | None
@@ -259,6 +270,8 @@ class NewCommand(TypedDict, total=False):
     environment: str | None
     experiment: str | None
     inputs: dict[str, CommandInput] | None
+    #: MLflow servers that its settings and metrics are copied to.
+    integrations: list[NewIntegration] | None
     metadata: dict[str, str] | None
     name: str | None
     #: Folders to collect, besides `./outputs`.
@@ -298,8 +311,8 @@ class NewFineTune(TypedDict, total=False):
     hold_out: bool | None
     #: The older place for `method.<type>.hyperparameters`.
     hyperparameters: HyperparameterChoices | None
-    #: Accepted only when empty.
-    integrations: list[dict[str, Any]] | None
+    #: MLflow servers that its settings and metrics are copied to.
+    integrations: list[NewIntegration] | None
     #: Also leave the base and the adapter as one model, under `merged/`.
     merge_weights: bool | None
     metadata: dict[str, str] | None
@@ -325,7 +338,8 @@ class NewImport(TypedDict, total=False):
     huggingface: NewImportHuggingface | None
     #: `fine-tune` unless given.
     purpose: str | None
-    #: The name of a project secret, sent as the bearer token.
+    #: The name of a project secret, sent as the bearer token. It must list the host of `url` among its
+    #: `hosts`.
     secret: str | None
     #: An `https://` address, or an `s3://`, `gs://` or `az://` object or prefix that the operator has listed.
     url: str | None
@@ -340,11 +354,19 @@ class NewImportHuggingface(TypedDict, total=False):
     revision: str | None
 
 
+class NewIntegration(TypedDict, total=False):
+    mlflow: Required[MlflowSettings]
+    type: Required[str]
+
+
 class NewProject(TypedDict, total=False):
     name: Required[str]
 
 
 class NewSecret(TypedDict, total=False):
+    #: The only hosts that it may be sent to, each as `HOST` or `HOST:PORT`. Without any, it is for the
+    #: Hugging Face hub and for jobs' environments.
+    hosts: list[str] | None
     name: Required[str]
     value: Required[str]
 
@@ -360,6 +382,17 @@ class NewUpload(TypedDict, total=False):
     #: The size of a direct upload's parts: 64 MiB unless given, and at least 5 MiB.
     part_bytes: int | None
     purpose: Required[str]
+
+
+class NewWebhookEndpoint(TypedDict, total=False):
+    event_types: Required[list[str]]
+    format: str | None
+    name: Required[str]
+    url: Required[str]
+
+
+class NewWebhookTest(TypedDict, total=False):
+    event_type: Required[str]
 
 
 class QuotaChanges(TypedDict, total=False):
@@ -385,6 +418,11 @@ class Resumption(TypedDict, total=False):
 Rollback = TypedDict("Rollback", {"from": "str | None"}, total=False)
 
 
+class SecretRotation(TypedDict, total=False):
+    #: Until then, each delivery carries both signatures.
+    keep_old_secret_active_for_24_hours: bool | None
+
+
 class SnapshotFile(TypedDict, total=False):
     bytes: Required[int]
     executable: bool
@@ -401,3 +439,11 @@ class UploadCompletion(TypedDict, total=False):
     md5: str | None
     #: In order. For a direct upload, the `ETag` that S3 gave for each part.
     part_ids: Required[list[str]]
+
+
+class WebhookEndpointChanges(TypedDict, total=False):
+    enabled: bool | None
+    event_types: list[str] | None
+    format: str | None
+    name: str | None
+    url: str | None

@@ -163,6 +163,16 @@ class Deleted(Resource):
     object: str
 
 
+class DeliveryAttempt(Resource):
+    created_at: int
+    #: Why there was no answer.
+    error: str | None
+    milliseconds: int
+    #: The first 1,024 bytes of the answer.
+    response: str | None
+    status_code: int | None
+
+
 class DeployedReplica(Resource):
     #: What it is waiting for, until it is ready.
     detail: str | None
@@ -337,6 +347,18 @@ class HyperparameterChoices(Resource):
     weight_decay: float | None
 
 
+class Integration(Resource):
+    #: Why the last try failed. It is tried again, and a success clears this.
+    last_error: str | None
+    mlflow: MlflowSettings
+    run_id: str | None
+    #: The run's page on the server.
+    run_url: str | None
+    #: `finished` once the server has everything, the job's end included.
+    status: str
+    type: str
+
+
 class Interruption(Resource):
     at: int
     attempt: int
@@ -368,6 +390,7 @@ class Job(Resource):
     hyperparameters: HyperparameterChoices | None
     id: str
     inputs: dict[str, CommandInput] | None
+    integrations: list[Integration]
     kind: str
     merge_weights: bool | None
     metadata: dict[str, str] | None
@@ -524,6 +547,17 @@ class MetricPoint(Resource):
     time: float
 
 
+class MlflowSettings(Resource):
+    #: Made if it is missing. By default the job's own `experiment`, or else `tunery`.
+    experiment: str | None
+    #: The name of a project secret that lists the server among its `hosts`. It is sent as the bearer token.
+    secret: str | None
+    #: The tracking server's address, as in `MLFLOW_TRACKING_URI`.
+    url: str
+    #: With this, the secret is sent as that user's password instead.
+    username: str | None
+
+
 class Model(Resource):
     #: For an alias, the model that it now stands for.
     alias_of: str | None
@@ -626,6 +660,7 @@ class Project(Resource):
 
 class ProjectSecret(Resource):
     created_at: int
+    hosts: list[str]
     id: str
     name: str
     object: str
@@ -732,6 +767,58 @@ class UploadPart(Resource):
     id: str
     object: str
     upload_id: str
+
+
+class WebhookDelivery(Resource):
+    #: The last 20, oldest first.
+    attempts: list[DeliveryAttempt]
+    created_at: int
+    event: WebhookEvent
+    #: Sent as `webhook-id`, with every attempt.
+    id: str
+    next_attempt_at: int | None
+    object: str
+    status: str
+    webhook_endpoint_id: str
+
+
+class WebhookEndpoint(Resource):
+    created_at: int
+    #: A receiver that answers 410 turns this off.
+    enabled: bool
+    event_types: list[str]
+    format: str
+    id: str
+    name: str
+    object: str
+    #: Given once, when it is made.
+    signing_secret: str | None
+    signing_secret_hint: str
+    updated_at: int
+    url: str
+
+
+class WebhookEvent(Resource):
+    created_at: int
+    #: The `id` of what it is about, a `message` for people, and what else belongs to its type.
+    data: dict[str, Any]
+    id: str
+    type: str
+
+
+class WebhookEventTypes(Resource):
+    data: list[str]
+    object: str
+
+
+class WebhookTest(Resource):
+    event_type: str
+    object: str
+    #: What the receiver answered.
+    status_code: int
+    #: Always true: without an answer, the test is an error.
+    success: bool
+    webhook_endpoint_id: str
 
 
 class Workspace(Resource):

@@ -105,6 +105,7 @@ class Proxy(web.Served):
     def __init__(self, upstream):
         self._server = ThreadingHTTPServer(("127.0.0.1", 0), Exchange)
         self._server.proxy, self.upstream = self, upstream
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
         self.requests, self._faults, self._lock = [], {}, threading.Lock()
 
     def spoil(self, pattern, *faults):

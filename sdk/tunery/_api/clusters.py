@@ -31,3 +31,6 @@ class Clusters(Routes):
 
     def abandon_work(self, id: str) -> types.Cluster:
         return types.Cluster(self._http.call(Route("POST /v1/clusters/{id}/abandon_work", id)))
+
+    def rotate_token(self, id: str, **fields: Unpack[params.Rotation]) -> types.ClusterToken:
+        return types.ClusterToken(self._http.call(Route("POST /v1/clusters/{id}/rotate_token", id), fields))

@@ -29,6 +29,12 @@ class Projects(Routes):
         """None lifts a limit."""
         return types.Project(self._http.call(Route("POST /v1/projects/{id}", id), fields, repeatable=True))
 
+    def delete(self, id: str, *, confirm: str) -> types.Deleted:
+        """With all that it holds. `confirm` is its name. `deleted` is false while its work is stopping."""
+        return types.Deleted(
+            self._http.call(Route("DELETE /v1/projects/{id}", id), query={"confirm": confirm})
+        )
+
 
 class ApiKeys(Routes):
     def list(self, **paging: Unpack[Paging]) -> Pager[types.ApiKey]:
@@ -40,6 +46,14 @@ class ApiKeys(Routes):
 
     def delete(self, id: str) -> types.Deleted:
         return types.Deleted(self._http.call(Route("DELETE /v1/api_keys/{id}", id)))
+
+    def limits(self, id: str) -> types.KeyLimits:
+        return types.KeyLimits(self._http.call(Route("GET /v1/api_keys/{id}/limits", id)))
+
+    def change_limits(self, id: str, **fields: Unpack[params.RateChanges]) -> types.KeyLimits:
+        return types.KeyLimits(
+            self._http.call(Route("POST /v1/api_keys/{id}/limits", id), fields, repeatable=True)
+        )
 
 
 class Secrets(Routes):

@@ -42,8 +42,15 @@ class Workspaces(Routes):
     ) -> Pull:
         """Without `force`, raises `LocalChanges` and touches nothing if work done here would be lost."""
         found, root = self.snapshot(name, snapshot), Path(folder).resolve()
-        plan = Plan(root, tree_of(self.files(name, found.id)), Base(self._http, name, root), force)
+        remote, base = tree_of(self.files(name, found.id)), Base(self._http, name, root)
+        try:
+            if base.snapshot_id:
+                self.snapshot(name, base.snapshot_id)
+        except NotFound:
+            base.forget()  # What was pushed has been deleted, so the files here may be the only copy.
+        plan = Plan(root, remote, base.versions, force)
         plan.carry_out(lambda file: self._fetch_archive(name, found, file))
+        base.become(found.id, remote)
         return Pull(found, plan.write, plan.remove, sorted(plan.keep))
 
     def download_archive(self, name: str, target: AnyPath, id: str = "latest") -> Path:

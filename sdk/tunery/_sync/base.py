@@ -10,14 +10,19 @@ from tunery._sync.tree import Tree
 
 
 class Base:
-    """Each path's `Entry.version` at the last push or pull. Without it, any difference is a local change."""
+    """The snapshot of the last push or pull. Without it, any difference is a local change."""
 
     def __init__(self, http: Http, name: str, root: Path) -> None:
-        # Another key may be another project's, whose workspace of this name never had these files.
-        self._note = Note("workspaces", http.login, name, root)
-        self.versions: dict[str, str] = self._note.read()
+        self._note = Note("workspaces", http.identity, name, root)
+        noted = self._note.read()
+        self.snapshot_id: str | None = noted.get("snapshot")
+        #: Each path's `Entry.version`.
+        self.versions: dict[str, str] = noted.get("versions", {})
 
-    def become(self, tree: Tree) -> None:
-        versions = {path: entry.version for path, entry in tree.items()}
-        if versions != self.versions:
-            self._note.write(versions)
+    def forget(self) -> None:
+        self.snapshot_id, self.versions = None, {}
+
+    def become(self, snapshot_id: str, tree: Tree) -> None:
+        if snapshot_id != self.snapshot_id:
+            versions = {path: entry.version for path, entry in tree.items()}
+            self._note.write({"snapshot": snapshot_id, "versions": versions})

@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import IO, Callable
 
 from tunery import types
-from tunery._local import below, measure, partial_name, stamp
-from tunery._sync.base import Base
+from tunery._local import below, is_plain, measure, partial_name, stamp
 from tunery._sync.tree import Entry, Tree, is_executable
 from tunery.errors import LocalChanges, TransferFailed, WorkspaceError
 
@@ -33,13 +32,19 @@ class Pull:
 class Plan:
     """Each path is judged by three versions: the folder's, the snapshot's, and the last that they shared."""
 
-    def __init__(self, root: Path, remote: Tree, base: Base, force: bool) -> None:
-        self._root, self._remote, self._base, self._force = root, remote, base, force
+    def __init__(self, root: Path, remote: Tree, shared: dict[str, str], force: bool) -> None:
+        for path in remote:
+            if not is_plain(path) or ".git" in path.lower().split("/"):
+                raise WorkspaceError(
+                    f"The snapshot has {path}, which is no place to pull to. Download its archive."
+                )
+        self._root, self._remote, self._shared, self._force = root, remote, shared, force
         self._seen: dict[str, str] = {}
+        self._clear_folders: set[str] = set()
         self.write: list[str] = []
         self.remove: list[str] = []
         self.keep: list[str] = []
-        for path in sorted(base.versions.keys() - remote.keys()):
+        for path in sorted(shared.keys() - remote.keys()):
             self._judge_removed(path)
         self._going = {root / path for path in self.remove}
         conflicts = [path for path in sorted(remote) if not self._judge(path)]
@@ -58,18 +63,18 @@ class Plan:
         if local not in (ABSENT, NOT_A_FILE):
             # Through a link, it would be another path's file that went.
             direct = place.parent.resolve() == place.parent
-            (
-                self.remove if direct and (self._force or local == self._base.versions[path]) else self.keep
-            ).append(path)
+            (self.remove if direct and (self._force or local == self._shared[path]) else self.keep).append(
+                path
+            )
 
     def _judge(self, path: str) -> bool:
         """False for a conflict."""
-        if ".git" in path.lower().split("/"):
-            raise WorkspaceError(
-                f"The snapshot has {path}, and nothing is pulled into .git. Download its archive."
-            )
-        local, shared, wanted = self._version(path), self._base.versions.get(path), self._remote[path].version
+        local, shared, wanted = self._version(path), self._shared.get(path), self._remote[path].version
         if local == wanted:
+            return True
+        folder = path.rpartition("/")[0]
+        if local == ABSENT and folder in self._clear_folders:
+            self.write.append(path)
             return True
         place = below(self._root, path)
         real = place.resolve() if local != NOT_A_FILE else place
@@ -78,6 +83,7 @@ class Plan:
             if alias and alias.version == wanted:
                 return True  # A link to another file of the snapshot, which it follows.
         self._require_room(path, place)
+        self._clear_folders.add(folder)
         emptied = place.is_dir() and not place.is_symlink()
         if local == ABSENT or emptied or self._force or (local == shared and not place.is_symlink()):
             self.write.append(path)
@@ -120,7 +126,6 @@ class Plan:
                 self._put(file, self._root / path, self._remote[path].executable)
         finally:
             shutil.rmtree(staging, ignore_errors=True)
-        self._base.become(self._remote)
 
     def _stage(self, archive: IO[bytes], staged: dict[str, Path]) -> None:
         try:

@@ -37,7 +37,7 @@ def push(http: Http, name: str, root: Path) -> Push:
         # What was pushed before has been deleted since.
         sender.send(_missing(http, name, sorted({entry.sha256 for entry in tree.values()})))
         snapshot = _commit(http, name, tree)
-    base.become(tree)
+    base.become(snapshot.id, tree)
     return Push(snapshot, sender.files, sender.bytes, sorted(skipped) + sender.warnings)
 
 

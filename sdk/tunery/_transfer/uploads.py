@@ -41,7 +41,7 @@ class ResumableUpload:
         self._part_bytes = max(PART_BYTES, -(-source.size // MOST_PARTS))
         if request.get("direct"):
             request["part_bytes"] = self._part_bytes
-        self._journal = Note("uploads", http.login, source.path, request, self._part_bytes)
+        self._journal = Note("uploads", http.identity, source.path, request, self._part_bytes)
 
     def run(self) -> types.File:
         earlier = self._journal.read()

@@ -3,7 +3,7 @@ CREATE TABLE audit_events (
     id           text PRIMARY KEY,
     project_id   text,
     project_name text,
-    actor        text NOT NULL CHECK (actor IN ('key', 'user', 'operator')),
+    actor        text NOT NULL CHECK (actor IN ('key', 'user', 'operator', 'stranger')),
     key_id       text,
     key_name     text,
     user_id      text,

@@ -4,12 +4,16 @@ use anyhow::Context;
 use clap::{Args, Subcommand};
 use tunery_protocol::site::Priority;
 use tunery_service::{
-    access::{DEFAULT_PROJECT, Grant, Role},
+    access::DEFAULT_PROJECT,
+    audit::Actor,
     clusters::{ClusterChanges, NewCluster},
     quotas::QuotaChanges,
 };
 
-use crate::cli::DatabaseOptions;
+use crate::{
+    admin_access::{self, AccessAction},
+    cli::DatabaseOptions,
+};
 
 #[derive(Args)]
 pub struct Options {
@@ -23,18 +27,8 @@ pub struct Options {
 enum Action {
     /// Create a project, and print its id.
     CreateProject { name: String },
-    /// Create an API key, and print it.
-    CreateKey {
-        name: String,
-        #[arg(long, default_value = DEFAULT_PROJECT)]
-        project: String,
-        /// viewer, member or owner.
-        #[arg(long, default_value = "member", value_parser = name_of::<Role>)]
-        role: Role,
-        /// Make it an owner that can also create projects and their keys.
-        #[arg(long, conflicts_with = "role")]
-        instance_admin: bool,
-    },
+    #[command(flatten)]
+    Access(AccessAction),
     /// Register a cluster, and print the token for its worker.
     AddCluster {
         name: String,
@@ -106,7 +100,7 @@ fn limit<T: std::str::FromStr>(text: &str) -> Result<Limit<T>, &'static str> {
     (text != "none").then(|| text.parse()).transpose().map(Limit).map_err(|_| "give a number, or `none`")
 }
 
-fn name_of<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, serde_json::Error> {
+pub fn name_of<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, serde_json::Error> {
     serde_json::from_value(text.into())
 }
 
@@ -121,13 +115,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     match options.action {
         Action::CreateProject { name } => {
             project_id(DEFAULT_PROJECT).await?;
-            println!("{}", database.create_project(&name).await?.id);
+            println!("{}", database.create_project(Actor::Operator, &name).await?.id);
         }
-        Action::CreateKey { name, project, role, instance_admin } => {
-            let grant = Grant { role: if instance_admin { Role::Owner } else { role }, instance_admin };
-            let key = database.create_key(&project_id(&project).await?, &name, grant).await?;
-            println!("{}", key.value.context("a new key has a value")?.expose());
-        }
+        Action::Access(action) => admin_access::run(&database, action).await?,
         Action::AddCluster { name, projects, default } => {
             project_id(DEFAULT_PROJECT).await?;
             let cluster = database

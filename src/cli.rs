@@ -33,7 +33,7 @@ pub enum Command {
     Doctor(Box<DoctorOptions>),
     /// Bring the database's schema up to date.
     Migrate(DatabaseOptions),
-    /// Manage projects, keys and clusters.
+    /// Manage projects, users, keys and clusters.
     Admin(admin::Options),
     /// Build the Python runtime now rather than for the first job, and print where uv is.
     Install(InstallOptions),
@@ -122,6 +122,8 @@ pub struct ServeOptions {
     /// A worker that has not been heard for this long is announced as silent. A sound one calls every 10 seconds.
     #[arg(long, env = "TUNERY_WORKER_SILENCE_SECONDS", default_value_t = 120, value_parser = 1..=86_400)]
     worker_silence_seconds: i64,
+    #[command(flatten)]
+    sign_in: crate::sign_in::SignInOptions,
     #[command(flatten)]
     bounds: crate::bounds::BoundOptions,
     #[command(flatten)]
@@ -277,6 +279,7 @@ impl ServeOptions {
         );
         let limits = &self.limits;
         Ok(Settings {
+            access: self.sign_in.settings(self.listen, self.tls.tls_cert.is_some())?,
             storage: StorageSettings { url, instance_credentials: self.storage_instance_credentials },
             scratch_dir: self.scratch_dir.clone().unwrap_or_else(std::env::temp_dir),
             hub_url: self.hub.hub_url.clone(),

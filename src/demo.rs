@@ -9,10 +9,7 @@ use anyhow::{Context, bail};
 use reqwest::{RequestBuilder, multipart};
 use serde_json::{Value, json};
 use tunery_protocol::secret::Secret;
-use tunery_service::{
-    Service,
-    access::{DEFAULT_PROJECT, Grant, Role},
-};
+use tunery_service::{Service, access::keys::NewApiKey};
 use url::Url;
 
 use crate::console::say;
@@ -24,9 +21,8 @@ const COLUMN: usize = 48;
 
 pub async fn run(service: &Service, url: &Url) -> anyhow::Result<()> {
     let database = &service.database;
-    let project = database.find_project(DEFAULT_PROJECT).await?;
     let key =
-        database.create_key(&project.id, "demo", Grant { role: Role::Member, instance_admin: false }).await?;
+        database.create_key_as_operator(&NewApiKey { name: "demo".into(), ..NewApiKey::default() }).await?;
     let secret = key.value.context("a new key has a value")?;
     let caller = database.authenticate(&secret).await?;
     let api =

@@ -1,6 +1,7 @@
 //! `tuneryd`: the command line, and the wiring of the parts that it starts.
 
 mod admin;
+mod admin_access;
 mod bounds;
 mod cli;
 mod console;
@@ -11,6 +12,7 @@ mod listening;
 mod logging;
 mod postgres;
 mod serve;
+mod sign_in;
 mod signals;
 mod up;
 mod worker;

@@ -1,22 +1,16 @@
-//! Extractors. A handler's signature states who may call it, and bad input is refused in OpenAI's words.
-
-use std::ops::Deref;
+//! Extractors. Bad input is refused in OpenAI's words.
 
 use axum::{
     extract::{FromRequest, FromRequestParts, Request},
-    http::{HeaderMap, StatusCode, header::AUTHORIZATION, request::Parts},
+    http::{HeaderMap, StatusCode, header::AUTHORIZATION},
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
-use tunery_protocol::{secret::Secret, worker::WORKER_HEADER};
-use tunery_service::{
-    Error, RefusalKind, Service,
-    access::{Caller, Role},
-    clusters::Worker,
-    limits::rates::Lane,
-};
+use tunery_protocol::secret::Secret;
+use tunery_service::{Error, RefusalKind};
 
+pub use crate::callers::*;
 use crate::error::{ApiError, Result};
 
 pub fn bearer(headers: &HeaderMap) -> Result<Secret> {
@@ -27,62 +21,6 @@ pub fn bearer(headers: &HeaderMap) -> Result<Secret> {
             let message = "No API key was sent. Add the header `Authorization: Bearer <key>`.";
             Err(Error::refused(RefusalKind::Unauthenticated, "missing_api_key", message).into())
         }
-    }
-}
-
-macro_rules! caller_with {
-    ($name:ident, $check:expr) => {
-        pub struct $name(Caller);
-
-        impl Deref for $name {
-            type Target = Caller;
-
-            fn deref(&self) -> &Caller {
-                &self.0
-            }
-        }
-
-        impl FromRequestParts<Service> for $name {
-            type Rejection = ApiError;
-
-            async fn from_request_parts(parts: &mut Parts, service: &Service) -> Result<Self> {
-                let caller = service.database.authenticate(&bearer(&parts.headers)?).await?;
-                tracing::Span::current().record("key", &caller.key_id);
-                service.admit_request(&caller, Lane::Api).await?;
-                $check(&caller)?;
-                Ok(Self(caller))
-            }
-        }
-    };
-}
-caller_with!(Viewer, |caller: &Caller| caller.require(Role::Viewer));
-caller_with!(Member, |caller: &Caller| caller.require(Role::Member));
-caller_with!(Owner, |caller: &Caller| caller.require(Role::Owner));
-caller_with!(InstanceAdmin, Caller::require_instance_admin);
-
-/// A member, known from memory where possible: calls to models are too many to look each key up.
-pub struct ModelCaller(pub Caller);
-
-impl FromRequestParts<Service> for ModelCaller {
-    type Rejection = ApiError;
-
-    async fn from_request_parts(parts: &mut Parts, service: &Service) -> Result<Self> {
-        let caller = service.recognise(&bearer(&parts.headers)?).await?;
-        tracing::Span::current().record("key", &caller.key_id);
-        service.admit_request(&caller, Lane::Models).await?;
-        caller.require(Role::Member)?;
-        Ok(Self(caller))
-    }
-}
-
-pub struct ClusterWorker(pub Worker);
-
-impl FromRequestParts<Service> for ClusterWorker {
-    type Rejection = ApiError;
-
-    async fn from_request_parts(parts: &mut Parts, service: &Service) -> Result<Self> {
-        let id = parts.headers.get(WORKER_HEADER).and_then(|id| id.to_str().ok()).unwrap_or_default();
-        Ok(Self(service.database.authenticate_worker(&bearer(&parts.headers)?, id).await?))
     }
 }
 
@@ -151,6 +89,11 @@ pub fn parse<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     })?;
     reader.end().map_err(not_json)?;
     Ok(value)
+}
+
+/// For a body that may be left out.
+pub fn parse_or_default<T: DeserializeOwned + Default>(body: &[u8]) -> Result<T> {
+    if body.is_empty() { Ok(T::default()) } else { parse(body) }
 }
 
 fn in_plain_words(problem: &str) -> String {

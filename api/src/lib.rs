@@ -1,6 +1,8 @@
 //! The HTTP API: routes, extractors, OpenAPI and the inference gateway.
 
+mod callers;
 mod client;
+mod credentials;
 mod error;
 mod extract;
 mod gateway;
@@ -30,6 +32,7 @@ pub fn router(service: Service, pages: Router, own_url: String) -> Router {
         // Otherwise the page sends the document's address to an online validator.
         .config(Config::from("/openapi.json").validator_url("none"));
     Router::from(routes::all())
+        .layer(middleware::from_fn_with_state(service.clone(), credentials::end_with_access))
         .merge(gateway::internal_routes())
         .layer(Extension(gateway::Gateway::new(service.clone(), own_url)))
         .with_state(service.clone())

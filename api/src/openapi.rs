@@ -4,7 +4,7 @@ use utoipa::{
     OpenApi,
     openapi::{
         self, Content, Ref, ResponseBuilder, SecurityRequirement,
-        security::{Http, HttpAuthScheme, SecurityScheme},
+        security::{ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityScheme},
     },
 };
 
@@ -20,7 +20,24 @@ struct Base;
 pub fn document() -> openapi::OpenApi {
     let mut document = Base::openapi().merge_from(routes::all().into_openapi());
     let components = document.components.get_or_insert_default();
-    components.add_security_scheme("bearer", SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer)));
+    let bearer = |what| {
+        SecurityScheme::Http(Http::builder().scheme(HttpAuthScheme::Bearer).description(Some(what)).build())
+    };
+    let cookie = ApiKeyValue::with_description(
+        "tunery_access",
+        "A browser's session. With HTTPS, its name begins `__Host-`.",
+    );
+    components.add_security_schemes_from_iter([
+        (
+            "bearer",
+            bearer(
+                "An API key, or a session's access token. The header `OpenAI-Project` chooses the project.",
+            ),
+        ),
+        ("cookie", SecurityScheme::ApiKey(ApiKey::Cookie(cookie))),
+        ("cluster_token", bearer("A cluster's token, for its worker.")),
+    ]);
+    let needs = |scheme| SecurityRequirement::new(scheme, [""; 0]);
 
     // What every operation shares is added here, once.
     let error = Content::new(Some(Ref::from_schema_name("ErrorBody")));
@@ -35,9 +52,12 @@ pub fn document() -> openapi::OpenApi {
             operation.operation_id =
                 operation.operation_id.take().map(|handler| format!("{tag}.{handler}{suffix}"));
             operation.responses.responses.insert("default".into(), failure.clone().into());
-            if path.contains("/v1/") {
-                operation.security = Some(vec![SecurityRequirement::new("bearer", [""; 0])]);
-            }
+            // A handler that needs no credentials says so itself.
+            operation.security.get_or_insert_with(|| match path.split('/').nth(1) {
+                Some("v1") => vec![needs("bearer"), needs("cookie")],
+                Some("worker") => vec![needs("cluster_token")],
+                _ => vec![SecurityRequirement::default()],
+            });
         }
         // axum spells a parameter that may hold slashes `{*name}`; OpenAPI has no such form.
         document.paths.paths.insert(path.replace("{*", "{"), item);

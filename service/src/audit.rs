@@ -21,6 +21,8 @@ pub enum Actor<'a> {
     User(&'a str),
     /// `tuneryd admin`, or the service's own start.
     Operator,
+    /// Someone who failed to sign in.
+    Stranger,
 }
 
 impl<'a> From<&'a Caller> for Actor<'a> {
@@ -66,10 +68,11 @@ pub(crate) async fn record<'a>(
     target: Target<'_>,
     details: Value,
 ) -> Result<()> {
-    let (key_id, user_id) = match actor.into() {
+    let actor = actor.into();
+    let (key_id, user_id) = match actor {
         Actor::Caller(caller) => (Some(caller.key_id.as_str()), caller.user_id.as_deref()),
         Actor::User(id) => (None, Some(id)),
-        Actor::Operator => (None, None),
+        Actor::Operator | Actor::Stranger => (None, None),
     };
     let (request_id, address) =
         ORIGIN.try_with(|origin| (origin.request_id.clone(), origin.address.to_string())).ok().unzip();
@@ -78,7 +81,7 @@ pub(crate) async fn record<'a>(
         "INSERT INTO audit_events
              (id, project_id, project_name, actor, key_id, key_name, user_id, action, target_id, details, request_id, address)
          SELECT $1, $2, (SELECT name FROM projects WHERE id = $2),
-             CASE WHEN k.id IS NOT NULL THEN 'key' WHEN $4::text IS NOT NULL THEN 'user' ELSE 'operator' END,
+             CASE WHEN k.id IS NOT NULL THEN 'key' WHEN $4::text IS NOT NULL THEN 'user' ELSE $10 END,
              k.id, k.name, $4, $5, $6, $7, $8, $9
          FROM (SELECT) one LEFT JOIN api_keys k ON k.id = $3",
     )
@@ -91,6 +94,7 @@ pub(crate) async fn record<'a>(
     .bind(if details.is_object() { text::storable_json(details) } else { Map::new().into() })
     .bind(request_id)
     .bind(address)
+.bind(if matches!(actor, Actor::Stranger) { ActorKind::Stranger } else { ActorKind::Operator })
     .execute(tx)
     .await?;
     Ok(())
@@ -105,6 +109,7 @@ pub enum ActorKind {
     Key,
     User,
     Operator,
+    Stranger,
 }
 
 #[derive(Debug, FromRow, Serialize, ToSchema)]

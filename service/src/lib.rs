@@ -71,6 +71,7 @@ pub struct Parts {
     pub settings: Settings,
     /// Cancelled when the process stops, which ends background work and long waits.
     pub shutdown: CancellationToken,
+    access: access::Access,
     storage: storage::Storage,
     changes: changes::Changes,
     meters: limits::Meters,
@@ -95,6 +96,7 @@ impl Service {
         let http = outbound::patient_client().build()?;
         let storage = storage::Storage::open(&settings.storage, &http).await?;
         Ok(Self(Arc::new(Parts {
+            access: access::Access::open(&database, &settings.access).await?,
             outbound: outbound::Client::new(settings.outbound_allow.clone())?,
             database,
             settings,

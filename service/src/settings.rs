@@ -8,6 +8,7 @@ use url::Url;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
+    pub access: crate::access::AccessSettings,
     pub storage: StorageSettings,
     pub scratch_dir: PathBuf,
     pub hub_url: Url,

@@ -18,7 +18,7 @@ pub fn new_id(prefix: &str) -> String {
 pub struct Timestamp(#[serde(with = "chrono::serde::ts_seconds")] pub DateTime<Utc>);
 
 impl Timestamp {
-    pub(crate) fn now() -> Self {
+    pub fn now() -> Self {
         Self(Utc::now())
     }
 

@@ -11,7 +11,8 @@ use axum::{
     routing::any,
 };
 use hyper::{body::Incoming, client::conn::http2, upgrade::OnUpgrade};
-use hyper_util::rt::{TokioExecutor, TokioTimer};
+use hyper_util::rt::TokioTimer;
+use tokio_util::sync::CancellationToken;
 use tunery_protocol::worker::tunnel;
 use tunery_service::{Error, Service, clusters::Worker};
 
@@ -24,6 +25,16 @@ use crate::{
 pub const FORWARDING: &str = "/internal/v1/replicas";
 
 type Tunnel = http2::SendRequest<Body>;
+
+/// A connection's own tasks. Merely dropping the connection would let its open requests go on.
+#[derive(Clone)]
+struct Tasks(CancellationToken);
+
+impl<F: Future<Output: Send> + Send + 'static> hyper::rt::Executor<F> for Tasks {
+    fn execute(&self, task: F) {
+        tokio::spawn(self.0.clone().run_until_cancelled_owned(task));
+    }
+}
 
 /// By cluster.
 #[derive(Default)]
@@ -56,8 +67,15 @@ impl Gateway {
         self.service.claim_tunnel(&worker, &self.links.own_url).await?;
         let (gateway, upgrade) = (self.clone(), hyper::upgrade::on(&mut request));
         tokio::spawn(async move {
-            if let Err(error) = gateway.hold_tunnel(worker.cluster_id, upgrade).await {
-                tracing::info!(cluster = worker.cluster, error = format!("{error:#}"), "a tunnel closed");
+            let tasks = Tasks(CancellationToken::new());
+            tokio::select! {
+                held = gateway.hold_tunnel(worker.cluster_id.clone(), upgrade, tasks.clone()) => if let Err(error) = held {
+                    tracing::info!(cluster = worker.cluster, error = format!("{error:#}"), "a tunnel closed");
+                },
+                () = gateway.service.database.token_lapse(&worker) => {
+                    tasks.0.cancel();
+                    tracing::info!(cluster = worker.cluster, "closed a tunnel whose token has ended");
+                }
             }
         });
         Ok((
@@ -67,8 +85,8 @@ impl Gateway {
             .into_response())
     }
 
-    async fn hold_tunnel(&self, cluster_id: String, upgrade: OnUpgrade) -> anyhow::Result<()> {
-        let mut client = http2::Builder::new(TokioExecutor::new());
+    async fn hold_tunnel(&self, cluster_id: String, upgrade: OnUpgrade, tasks: Tasks) -> anyhow::Result<()> {
+        let mut client = http2::Builder::new(tasks);
         client
             .timer(TokioTimer::new())
             .keep_alive_interval(tunnel::PING)

@@ -1,7 +1,11 @@
 use axum::extract::State;
 use tunery_service::{
     Service,
-    access::{ApiKey, NewApiKey, NewProject, Project},
+    access::{
+        NewProject, Project,
+        keys::{ApiKey, NewApiKey},
+    },
+    audit::Actor,
     quotas::QuotaChanges,
     wire::{Deleted, Page, PageQuery},
 };
@@ -10,7 +14,7 @@ use utoipa_axum::routes;
 use super::Routes;
 use crate::{
     error::Result,
-    extract::{InstanceAdmin, Json, Owner, Path, Query, Viewer},
+    extract::{InstanceAdmin, Json, KeyManager, Path, Query, Viewer},
 };
 
 pub fn routes() -> Routes {
@@ -28,12 +32,10 @@ async fn create_project(
     admin: InstanceAdmin,
     Json(new): Json<NewProject>,
 ) -> Result<Json<Project>> {
-    let project = service.database.create_project(&new.name).await?;
-    tracing::info!(project = project.id, by = admin.key_id, "created a project");
-    Ok(Json(project))
+    Ok(Json(service.database.create_project(Actor::Caller(&admin), &new.name).await?))
 }
 
-/// List the projects that the key can see.
+/// List the projects that the key or the user can see.
 #[utoipa::path(get, path = "/v1/projects", params(PageQuery), responses((status = OK, body = Page<Project>)))]
 async fn list_projects(
     State(service): State<Service>,
@@ -68,17 +70,17 @@ async fn change_quota(
 #[utoipa::path(post, path = "/v1/api_keys", responses((status = OK, body = ApiKey)))]
 async fn create_key(
     State(service): State<Service>,
-    caller: Owner,
+    caller: KeyManager,
     Json(new): Json<NewApiKey>,
 ) -> Result<Json<ApiKey>> {
-    Ok(Json(service.database.create_key_as(&caller, &new).await?))
+    Ok(Json(service.database.create_key(&caller, &new).await?))
 }
 
-/// List API keys.
+/// List API keys: an owner sees the project's, and other users their own.
 #[utoipa::path(get, path = "/v1/api_keys", params(PageQuery), responses((status = OK, body = Page<ApiKey>)))]
 async fn list_keys(
     State(service): State<Service>,
-    caller: Owner,
+    caller: KeyManager,
     Query(page): Query<PageQuery>,
 ) -> Result<Json<Page<ApiKey>>> {
     Ok(Json(service.database.list_keys(&caller, &page).await?))
@@ -88,7 +90,7 @@ async fn list_keys(
 #[utoipa::path(delete, path = "/v1/api_keys/{id}", responses((status = OK, body = Deleted)))]
 async fn revoke_key(
     State(service): State<Service>,
-    caller: Owner,
+    caller: KeyManager,
     Path(id): Path<String>,
 ) -> Result<Json<Deleted>> {
     Ok(Json(service.database.revoke_key(&caller, &id).await?))

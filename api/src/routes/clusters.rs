@@ -1,7 +1,7 @@
 use axum::extract::State;
 use tunery_service::{
     Service,
-    clusters::{ClusterChanges, ClusterView, NewCluster},
+    clusters::{ClusterChanges, ClusterToken, ClusterView, NewCluster, Rotation},
     wire::Page,
 };
 use utoipa_axum::routes;
@@ -9,7 +9,7 @@ use utoipa_axum::routes;
 use super::Routes;
 use crate::{
     error::Result,
-    extract::{InstanceAdmin, Json, Path, Viewer},
+    extract::{self, InstanceAdmin, Json, Path, RawBody, Viewer},
 };
 
 pub fn routes() -> Routes {
@@ -17,6 +17,7 @@ pub fn routes() -> Routes {
         .routes(routes!(list, register))
         .routes(routes!(retrieve, change))
         .routes(routes!(abandon_work))
+        .routes(routes!(rotate_token))
 }
 
 /// List the clusters that the project may use, the default first. An instance admin sees all.
@@ -68,4 +69,17 @@ async fn abandon_work(
 ) -> Result<Json<ClusterView>> {
     tracing::warn!(cluster = id, by = admin.key_id, "abandoning a cluster's work");
     Ok(Json(service.database.abandon_work(&id).await?))
+}
+
+/// Give a cluster a new token, which is never shown again. Earlier ones work until the overlap is over.
+#[utoipa::path(post, path = "/v1/clusters/{id}/rotate_token", request_body = Option<Rotation>,
+    responses((status = OK, body = ClusterToken)))]
+async fn rotate_token(
+    State(service): State<Service>,
+    admin: InstanceAdmin,
+    Path(id): Path<String>,
+    body: RawBody,
+) -> Result<Json<ClusterToken>> {
+    let rotation = extract::parse_or_default(&body.0)?;
+    Ok(Json(service.database.rotate_cluster_token((&*admin).into(), &id, &rotation).await?))
 }

@@ -2,6 +2,7 @@
 
 mod access;
 mod accountability;
+mod auth;
 mod clusters;
 mod deployments;
 mod environments;
@@ -11,10 +12,12 @@ mod inference;
 mod job_records;
 mod jobs;
 mod limits;
+mod members;
 mod models;
 mod secrets;
 mod uploads;
 mod webhooks;
+mod users;
 mod worker;
 mod workspaces;
 
@@ -24,6 +27,7 @@ pub fn all() -> Routes {
     Routes::new()
         .merge(access::routes())
         .merge(accountability::routes())
+        .merge(auth::routes())
         .merge(clusters::routes())
         .merge(deployments::routes())
         .merge(environments::routes())
@@ -32,10 +36,12 @@ pub fn all() -> Routes {
         .merge(inference::routes())
         .merge(jobs::routes())
         .merge(limits::routes())
+        .merge(members::routes())
         .merge(models::routes())
         .merge(secrets::routes())
         .merge(uploads::routes())
         .merge(workspaces::routes())
         .merge(webhooks::routes())
+        .merge(users::routes())
         .nest("/worker/v1", worker::routes())
 }

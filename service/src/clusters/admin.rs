@@ -14,7 +14,7 @@ use crate::{
     wire::{new_id, nullable},
 };
 
-const TOKEN_PREFIX: &str = "tunery-cluster-";
+pub(super) const TOKEN_PREFIX: &str = "tunery-cluster-";
 
 #[derive(Debug, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]

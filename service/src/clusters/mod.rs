@@ -2,6 +2,7 @@
 
 mod admin;
 mod sharing;
+mod tokens;
 mod view;
 mod workers;
 
@@ -14,6 +15,7 @@ use tunery_protocol::{
 
 pub use self::{
     admin::{ClusterChanges, NewCluster},
+    tokens::{ClusterToken, Rotation},
     view::ClusterView,
     workers::Worker,
 };

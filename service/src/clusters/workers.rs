@@ -21,6 +21,7 @@ pub struct Worker {
     pub cluster: String,
     pub id: String,
     holds_lease: bool,
+    pub(super) token_sha256: Option<Sha256>,
 }
 
 impl Worker {
@@ -31,6 +32,7 @@ impl Worker {
             cluster: String::new(),
             id: String::new(),
             holds_lease: true,
+            token_sha256: None,
         }
     }
 
@@ -50,15 +52,17 @@ fn lease_held() -> Error {
 impl Database {
     pub async fn authenticate_worker(&self, token: &Secret, worker_id: &str) -> Result<Worker> {
         sqlx::query_as(
-            "SELECT id AS cluster_id, name AS cluster, $2 AS id, lease_holder IS NOT DISTINCT FROM $2 AS holds_lease
-             FROM clusters WHERE token_sha256 = $1",
+            "SELECT id AS cluster_id, name AS cluster, $2 AS id, lease_holder IS NOT DISTINCT FROM $2 AS holds_lease,
+                 sha256 AS token_sha256
+             FROM live_cluster_tokens JOIN clusters ON id = cluster_id WHERE sha256 = $1",
         )
         .bind(Sha256::of(token.expose()))
         .bind(worker_id)
         .fetch_optional(&self.0)
         .await?
         .ok_or_else(|| {
-            let message = "This is not a cluster token. `tuneryd admin add-cluster` prints one.";
+            let message = "This is not a cluster token, or it was replaced. `tuneryd admin add-cluster` prints one, and \
+                           `rotate-cluster-token` another.";
             Error::refused(RefusalKind::Unauthenticated, "invalid_cluster_token", message)
         })
     }

@@ -22,20 +22,20 @@ use crate::{
 /// What spares a request for a warm model every query.
 #[derive(Default)]
 pub(crate) struct Serving {
-    callers: Memo<Sha256, Caller>,
+    callers: Memo<(Sha256, Option<String>), Caller>,
     routes: Memo<(String, String, Modality), Arc<Route>>,
     traffic: Traffic,
 }
 
 impl Service {
     /// `authenticate`, from memory.
-    pub async fn recognise(&self, key: &Secret) -> Result<Caller> {
-        let (hash, epoch) = (Sha256::of(key.expose()), self.changes.epoch());
-        if let Some(caller) = self.serving.callers.get(&hash, epoch) {
+    pub async fn recognise(&self, token: &Secret, project: Option<&str>) -> Result<Caller> {
+        let (asked, epoch) = ((Sha256::of(token.expose()), project.map(str::to_owned)), self.changes.epoch());
+        if let Some(caller) = self.serving.callers.get(&asked, epoch) {
             return Ok(caller);
         }
-        let caller = self.database.authenticate(key).await?;
-        self.serving.callers.put(hash, epoch, caller.clone());
+        let caller = Box::pin(self.authenticate(token, project)).await?;
+        self.serving.callers.put(asked, epoch, caller.clone());
         Ok(caller)
     }
 

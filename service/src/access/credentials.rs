@@ -1,0 +1,156 @@
+//! From a bearer token to a caller, and whether that caller is still let in.
+
+use std::time::Duration;
+
+use sqlx::{FromRow, PgExecutor};
+use tunery_protocol::{content::Sha256, secret::Secret};
+
+use super::{
+    Caller, Identity, Role,
+    caller::{FRESH_MINUTES, forbidden, unauthenticated},
+    projects::no_such_project,
+    sessions::session_ended,
+    signing::looks_like_jwt,
+};
+use crate::{Database, Error, Result, Service};
+
+/// How exact `last_used_at` is, and so how seldom it is written.
+const USE_RESOLUTION: Duration = Duration::from_secs(60);
+/// How often something that stays open looks at the credential that opened it.
+pub(crate) const RECHECK: Duration = Duration::from_secs(2);
+
+#[derive(FromRow)]
+struct Found {
+    #[sqlx(flatten)]
+    identity: Identity,
+    use_is_noted: bool,
+}
+
+impl Service {
+    /// `token` is an API key or a session's access token.
+    pub async fn identify(&self, token: &Secret) -> Result<Identity> {
+        if !looks_like_jwt(token) {
+            return self.database.identify_key(token).await;
+        }
+        let found: Option<Found> = sqlx::query_as(
+            "SELECT s.id AS key_id, user_id, instance_admin, NULL::text AS project_id, NULL::text AS role,
+                 CASE WHEN s.created_at < now() - make_interval(mins => $3) THEN expires_at END AS horizon,
+                 last_used_at > now() - $2 AS use_is_noted
+             FROM sessions s JOIN users u ON u.id = user_id WHERE sha256 = $1 AND expires_at > now() AND NOT disabled",
+        )
+        .bind(self.session_hash(token)?)
+        .bind(USE_RESOLUTION)
+        .bind(FRESH_MINUTES)
+        .fetch_optional(self.db())
+        .await?;
+        let note = "UPDATE sessions SET last_used_at = now() WHERE id = $1";
+        self.database.note_use(found.ok_or_else(session_ended)?, note).await
+    }
+
+    /// `project` is an id or a name. Without it, a key is in its own project and a user in the first they joined.
+    pub async fn authenticate(&self, token: &Secret, project: Option<&str>) -> Result<Caller> {
+        self.database.enter(self.identify(token).await?, project).await
+    }
+
+    /// Waits until the caller no longer has `role`, and gives the reason.
+    pub async fn lapse(&self, caller: &Caller, role: Role) -> Error {
+        loop {
+            tokio::time::sleep(RECHECK).await;
+            // While the database is away, nothing can have been revoked.
+            if let Err(refusal @ Error::Refused(_)) = confirm(self.db(), caller, role).await {
+                return refusal;
+            }
+        }
+    }
+}
+
+impl Database {
+    /// For API keys alone.
+    pub async fn authenticate(&self, key: &Secret) -> Result<Caller> {
+        self.enter(self.identify_key(key).await?, None).await
+    }
+
+    async fn identify_key(&self, key: &Secret) -> Result<Identity> {
+        // A fast hash is enough: keys are long and random, unlike passwords.
+        let found: Option<Found> = sqlx::query_as(
+            "SELECT id AS key_id, user_id, instance_admin, project_id, role, expires_at AS horizon,
+                 (last_used_at > now() - $2) IS TRUE AS use_is_noted
+             FROM live_keys WHERE sha256 = $1",
+        )
+        .bind(Sha256::of(key.expose()))
+        .bind(USE_RESOLUTION)
+        .fetch_optional(&self.0)
+        .await?;
+        self.note_use(found.ok_or_else(key_ended)?, "UPDATE api_keys SET last_used_at = now() WHERE id = $1")
+            .await
+    }
+
+    async fn note_use(&self, found: Found, statement: &'static str) -> Result<Identity> {
+        if !found.use_is_noted {
+            sqlx::query(statement).bind(&found.identity.key_id).execute(&self.0).await?;
+        }
+        Ok(found.identity)
+    }
+
+    pub(super) async fn enter(&self, identity: Identity, project: Option<&str>) -> Result<Caller> {
+        let own = identity.project_id.clone().zip(identity.role);
+        let (project_id, role) = match (own, project) {
+            (Some(own), None) => own,
+            (Some((own_id, role)), Some(named)) => {
+                let id: Option<String> = sqlx::query_scalar(
+                    "SELECT id FROM projects WHERE $1 IN (id, name) AND (id = $2 OR $3) ORDER BY id = $1 DESC",
+                )
+                .bind(named)
+                .bind(own_id)
+                .bind(identity.instance_admin)
+                .fetch_optional(&self.0)
+                .await?;
+                (id.ok_or_else(|| no_such_project(named))?, role)
+            }
+            (None, named) => sqlx::query_as(
+                "SELECT p.id, role_of($1, p.id) FROM projects p LEFT JOIN members m ON project_id = p.id AND user_id = $1
+                 WHERE ($2::text IS NULL OR $2 IN (p.id, name)) AND (user_id IS NOT NULL OR $3)
+                     AND role_of($1, p.id) IS NOT NULL
+                 ORDER BY p.id = $2 DESC, m.created_at, p.id LIMIT 1",
+            )
+            .bind(&identity.user_id)
+            .bind(named)
+            .bind(identity.instance_admin)
+            .fetch_optional(&self.0)
+            .await?
+            .ok_or_else(|| named.map_or_else(no_project, no_such_project))?,
+        };
+        Ok(identity.in_project(project_id, role))
+    }
+}
+
+/// Whether a caller that was let in earlier still has `needed`, and is still the admin that it was.
+pub(super) async fn confirm(db: impl PgExecutor<'_>, caller: &Caller, needed: Role) -> Result<()> {
+    let now: Option<(Option<Role>, bool)> = sqlx::query_as(
+        "SELECT role, instance_admin FROM live_keys WHERE id = $1
+         UNION ALL
+         SELECT role_of(user_id, $2), instance_admin FROM sessions s JOIN users u ON u.id = user_id
+         WHERE s.id = $1 AND expires_at > now() AND NOT disabled",
+    )
+    .bind(&caller.key_id)
+    .bind(&caller.project_id)
+    .fetch_optional(db)
+    .await?;
+    let (role, instance_admin) = now.ok_or_else(if caller.is_session { session_ended } else { key_ended })?;
+    let role = role.ok_or_else(|| no_such_project(&caller.project_id))?;
+    let present = Caller { role, instance_admin, ..caller.clone() };
+    if caller.instance_admin {
+        present.require_instance_admin()?;
+    }
+    present.require(needed)
+}
+
+fn key_ended() -> Error {
+    let message =
+        "This API key is unknown, expired or revoked. Check it, or ask the project's owner for a new one.";
+    unauthenticated("invalid_api_key", message)
+}
+
+fn no_project() -> Error {
+    forbidden("no_project", "You are in no project yet. Ask an owner of one to add or invite you.")
+}

@@ -118,4 +118,4 @@ UNION ALL SELECT sha256, cluster_id FROM retiring_cluster_tokens WHERE expires_a
 
 -- `api_key_id` is the id of a key or of a session.
 ALTER TABLE jobs DROP CONSTRAINT jobs_api_key_id_fkey, ADD user_id text REFERENCES users;
-CREATE INDEX ON jobs (project_id, user_id, id) WHERE user_id IS NOT NULL;
+CREATE INDEX ON jobs (project_id, user_id, arrival) WHERE user_id IS NOT NULL;

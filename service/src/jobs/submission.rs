@@ -88,8 +88,8 @@ impl Submission<'_> {
         let status = spec.first_status();
         let job: JobRow = sqlx::query_as(
             "INSERT INTO jobs (id, project_id, cluster_id, api_key_id, kind, status, status_detail, priority,
-                               experiment, metadata, spec, resources, idempotency_key, request_sha256, from_retry, name)
-             VALUES ($1, $2, $3, $4, $8->>'kind', $14, $15, $5, $6, $7, $8, $9, $10, $11, $12, $13)
+                               experiment, metadata, spec, resources, idempotency_key, request_sha256, from_retry, name, user_id)
+             VALUES ($1, $2, $3, $4, $8->>'kind', $14, $15, $5, $6, $7, $8, $9, $10, $11, $12, $13, $16)
              RETURNING *, false AS is_prepared",
         )
         .bind(new_id(if matches!(spec, Spec::FineTune(_)) { "ftjob-" } else { "job-" }))
@@ -106,7 +106,7 @@ impl Submission<'_> {
         .bind(self.repetition.is_client_retry)
         .bind(labels.name)
         .bind(status)
-        .bind(status.detail())
+        .bind(status.detail()).bind(&self.caller.user_id)
         .fetch_one(&mut **tx)
         .await?;
         tracing::info!(job = job.id, cluster = place.cluster.name, "creating a job");

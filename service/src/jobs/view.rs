@@ -49,6 +49,8 @@ pub struct JobCommon {
     pub kind: JobKind,
     /// The project's id.
     pub organization_id: String,
+    /// Who started it. Null for a key that belongs to no user.
+    pub user_id: Option<String>,
     pub status: JobStatus,
     /// What the job is doing or waiting for.
     pub status_detail: String,
@@ -125,6 +127,8 @@ pub struct JobFilter {
     pub kind: Option<JobKind>,
     #[param(inline)]
     pub status: Option<JobStatus>,
+    /// Who started it: a user's id, or `me`.
+    pub user_id: Option<String>,
     /// Pairs that a job's metadata must hold.
     #[serde(skip)]
     pub metadata: BTreeMap<String, String>,
@@ -137,6 +141,7 @@ struct Row {
     id: String,
     kind: JobKind,
     project_id: String,
+    user_id: Option<String>,
     status: JobStatus,
     status_detail: String,
     attempt_detail: Option<String>,
@@ -215,7 +220,7 @@ impl From<Row> for Job {
             status_detail: row.status_detail(),
             id: row.id,
             kind: row.kind,
-            organization_id: row.project_id,
+            organization_id: row.project_id, user_id: row.user_id,
             status: row.status,
             queue_position: row.queue_position,
             name: row.name,
@@ -286,6 +291,7 @@ impl Service {
             "AND ($2::text IS NULL OR arrival < split_part($2, '-', 2)) AND ($3::text IS NULL OR experiment = $3)
              AND coalesce(metadata, '{}') @> $4 AND (NOT $5 OR coalesce(metadata, '{}') = '{}')
              AND ($7::text IS NULL OR j.kind = $7) AND ($8::text IS NULL OR status = $8)
+             AND ($9::text IS NULL OR j.user_id = CASE WHEN $9 = 'me' THEN $10 ELSE $9 END)
              ORDER BY arrival DESC LIMIT $6"
         ))
         .bind(&caller.project_id)
@@ -295,7 +301,7 @@ impl Service {
         .bind(filter.without_metadata)
         .bind(rows)
         .bind(filter.kind)
-        .bind(filter.status)
+        .bind(filter.status).bind(&filter.user_id).bind(&caller.user_id)
         .fetch_all(self.db())
         .await?;
         Ok(Page::new(jobs.into_iter().map(Job::from).collect(), rows, |job: &Job| job.common().id.clone()))

@@ -66,6 +66,20 @@ install_apptainer() {
   from_conda_forge "$kept/apptainer" apptainer "python $(python -c 'import sys; print("%d.%d.*" % sys.version_info[:2])')"
 }
 
+install_oidc_provider() {
+  if ! command -v npm >/dev/null || ! node -e 'process.exit(parseInt(process.versions.node) < 20 ? 1 : 0)'; then
+    from_conda_forge "$kept/node" 'nodejs 22.*'
+    export PATH=$kept/node/bin:$PATH
+  fi
+  export TEST_OIDC=$kept/oidc
+  ! cmp -s tests/oidc/package-lock.json "$TEST_OIDC/.complete" || return 0
+  step "Installing the identity provider"
+  mkdir -p "$TEST_OIDC"
+  cp tests/oidc/package{,-lock}.json "$TEST_OIDC"
+  npm ci --prefix "$TEST_OIDC" --ignore-scripts --no-audit --no-fund --loglevel error
+  cp tests/oidc/package-lock.json "$TEST_OIDC/.complete"
+}
+
 # Each program of a login node, and its package. conda-forge's slurmctld does not start.
 declare -A site_packages=(
   [slurmctld]=slurm-wlm [munged]=munge [slurmdbd]='slurmdbd slurm-wlm-mysql-plugin'

@@ -33,6 +33,7 @@ async fn register(
     admin: InstanceAdmin,
     Json(new): Json<NewCluster>,
 ) -> Result<Json<ClusterView>> {
+    tunery_service::audit::Actor::Caller(&admin).require_to_last(None)?;
     let cluster = service.database.add_cluster(new).await?;
     tracing::info!(cluster = cluster.name, by = admin.key_id, "registered a cluster");
     Ok(Json(cluster))

@@ -122,7 +122,7 @@ impl Caller {
 
 impl Actor<'_> {
     /// Refuses to give access that ends later than the giver's own. Accounts and memberships have no end.
-    pub(crate) fn require_to_last(self, until: Option<Timestamp>) -> Result<()> {
+    pub fn require_to_last(self, until: Option<Timestamp>) -> Result<()> {
         let Self::Caller(Caller { horizon: Some(horizon), is_session, .. }) = self else { return Ok(()) };
         if until.is_some_and(|until| until.0 <= horizon.0) {
             Ok(())

@@ -194,15 +194,16 @@ def test_a_project_needs_a_grant_to_use_a_cluster(idle):
     assert "grant-cluster" in error["message"]
 
 
-def operations():
+def operations(project):
+    """Those that need credentials."""
     for route, methods in DOCUMENT["paths"].items():
-        if "/v1/" in route:
-            yield from ((method.upper(), route.replace("{sha256}", "0" * 64)) for method in methods)
+        route = route.replace("{sha256}", "0" * 64).replace("/projects/{id}", f"/projects/{project}")
+        yield from ((method.upper(), route) for method in methods if {} not in methods[method]["security"])
 
 
 def test_every_route_needs_its_own_kind_of_key(idle, client):
     viewer, worker = client.with_new_key("viewer"), Client(client.url, idle.token)
-    for method, route in operations():
+    for method, route in operations(client.get("/v1/projects")["first_id"]):
         anonymous = httpx2.request(method, client.url + route, trust_env=False)
         assert anonymous.status_code == 401 and "Authorization" in anonymous.json()["error"]["message"]
         (client if route.startswith("/worker") else worker).refusal(401, method, route)

@@ -16,8 +16,8 @@ mod members;
 mod models;
 mod secrets;
 mod uploads;
-mod webhooks;
 mod users;
+mod webhooks;
 mod worker;
 mod workspaces;
 

@@ -119,6 +119,9 @@ pub struct ServeOptions {
     /// A webhook is tried again this long after it first fails, and four times as long after each further failure.
     #[arg(long, env = "TUNERY_WEBHOOK_RETRY_SECONDS", default_value_t = 5, value_parser = 0..=600)]
     webhook_retry_seconds: i64,
+    /// How long a webhook's receiver has to answer.
+    #[arg(long, env = "TUNERY_WEBHOOK_TIMEOUT_SECONDS", default_value_t = 15, value_parser = 1..=60)]
+    webhook_timeout_seconds: i64,
     /// A worker that has not been heard for this long is announced as silent. A sound one calls every 10 seconds.
     #[arg(long, env = "TUNERY_WORKER_SILENCE_SECONDS", default_value_t = 120, value_parser = 1..=86_400)]
     worker_silence_seconds: i64,
@@ -302,6 +305,7 @@ impl ServeOptions {
             cold_start_wait: Duration::from_secs(self.cold_start_seconds.into()),
             first_retry_wait: Duration::from_secs(self.retry_seconds as u64),
             first_webhook_wait: Duration::from_secs(self.webhook_retry_seconds as u64),
+            webhook_timeout: Duration::from_secs(self.webhook_timeout_seconds as u64),
             worker_silence: Duration::from_secs(self.worker_silence_seconds as u64),
         })
     }

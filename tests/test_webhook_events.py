@@ -4,7 +4,7 @@ import shlex
 
 import pytest
 
-from harness import lessons, profiles, tuneryd
+from harness import lessons, profiles, servers, tuneryd
 from harness.client import Client
 from harness.receiver import HOST, Endpoint, Receiver
 from harness.waiting import until
@@ -37,6 +37,7 @@ def pair(tmp_path_factory, postgres, hub):
         settings["TUNERY_SECRET_KEY"] = (setup.data_dir / "secret.key").read_text().strip()
         settings["TUNERY_STORAGE_URL"] = (setup.data_dir / "objects").as_uri()
         with tuneryd.api_process(other, ["serve"], **settings)[0]:
+            setup.database_url = settings["DATABASE_URL"]
             yield setup
 
 
@@ -111,7 +112,7 @@ def test_files_and_fine_tunes_that_get_nowhere_say_so(client, webhook):
     assert (event_type, data["error_code"]) == ("fine_tuning.job.failed", code)
 
 
-def test_a_budget_that_is_nearly_spent_is_announced_once_for_each_size(client, webhook):
+def test_a_budget_that_is_nearly_spent_is_announced_once_a_month_for_each_size(pair, client, webhook):
     job_id = client.post("/v1/jobs", command="sleep 1", compute={"gpus_per_node": 1})["id"]
     project = client.wait(job_id)["organization_id"]
     spent = client.get(f"/v1/projects/{project}")["gpu_hours_this_month"]
@@ -124,8 +125,10 @@ def test_a_budget_that_is_nearly_spent_is_announced_once_for_each_size(client, w
     await_another_look(client, webhook)
     client.post(f"/v1/projects/{project}", gpu_hours_per_month=second)
     webhook.wait("project.budget_nearly_spent", 2)
+    servers.sql(pair.database_url, "UPDATE announced_budgets SET month = month - interval '1 month'")
+    webhook.wait("project.budget_nearly_spent", 3)
     told = [data for _, data in webhook.story(project)]
-    assert [data["gpu_hours_per_month"] for data in told] == pytest.approx([first, second])
+    assert [data["gpu_hours_per_month"] for data in told] == pytest.approx([first, second, second])
     assert told[0]["gpu_hours_this_month"] == pytest.approx(spent)
 
 

@@ -1,6 +1,8 @@
 """Webhook endpoints through the stock client, and what becomes of a delivery."""
 
 import json
+import time
+from email.utils import formatdate
 
 import openai
 import pytest
@@ -16,12 +18,13 @@ PROCESSED = "file.processed"
 
 @pytest.fixture(scope="module")
 def sender(tmp_path_factory, postgres, s3):
-    """Retries at once, tidies often, trusts one certificate, and has a proxy that webhooks must not use."""
+    """Retries at once, waits long, tidies often, trusts one certificate, and has a proxy not to be used."""
     folder = tmp_path_factory.mktemp("sender")
     tls = self_signed(folder / "known.pem", HOST)
     with Receiver() as proxy:
         settings = SETTINGS | {
             "TUNERY_WEBHOOK_RETRY_SECONDS": "0",
+            "TUNERY_WEBHOOK_TIMEOUT_SECONDS": "60",
             "TUNERY_UPLOAD_IDLE_SECONDS": "1",
             "SSL_CERT_FILE": str(folder / "known.pem"),
             **dict.fromkeys(["HTTP_PROXY", "HTTPS_PROXY", "http_proxy", "https_proxy"], proxy.url),
@@ -191,12 +194,18 @@ def test_the_log_is_kept_for_thirty_days(sender, client, receiver):
     assert until(endpoint.log, lambda log: len(log) < 2) == [recent]
 
 
-def test_retry_after_holds_the_endpoint_back_for_an_hour_at_most(client, receiver):
-    with Receiver(lambda _: Page(status=429, headers={"Retry-After": 10**9})) as busy:
+@pytest.mark.parametrize("as_date, seconds", [(False, 10**9), (True, 1800)])
+def test_retry_after_holds_the_endpoint_back_for_an_hour_at_most(client, receiver, as_date, seconds):
+    def refuse(_):
+        asked = formatdate(time.time() + seconds, usegmt=True) if as_date else seconds
+        return Page(status=429, headers={"Retry-After": asked})
+
+    with Receiver(refuse) as busy:
         held, witness = Endpoint(client, busy), Endpoint(client, receiver)
         add_file(client)
         [delivery] = until(held.log, lambda log: log[0]["attempts"])
-        assert 3600 <= delivery["next_attempt_at"] - delivery["attempts"][0]["created_at"] < 3700
+        wait = delivery["next_attempt_at"] - delivery["attempts"][0]["created_at"]
+        assert wait == pytest.approx(min(seconds, 3600), abs=300)
         add_file(client)
         witness.settled()
         assert [statuses(delivery) for delivery in held.log()] == [[429], []] and len(busy.requests) == 1
@@ -241,8 +250,13 @@ def test_receivers_that_hang_delay_nobody_and_hold_no_connection_to_the_database
         files = [add_file(client) for _ in range(10)]
         assert [event["id"] for event in prompt.wait("file.processed", 10)] == files
         waiting = [request.path for request in slow.requests]
-        timed_out = sum(len(each["attempts"]) for _, endpoint in stuck for each in endpoint.log())
-        assert max(map(waiting.count, waiting)) <= 4 + timed_out and len(waiting) <= 3 * 20 + timed_out
+        assert len(set(waiting)) == len(stuck) and max(map(waiting.count, waiting)) <= 4
+        assert len(waiting) <= 3 * (16 + 5)
+
+        # A claim lasts for as long as its request, so that no other process repeats that meanwhile.
+        claim = stuck[0][1].log()[0]
+        until(lambda: stuck[0][1].log()[0]["next_attempt_at"] > claim["next_attempt_at"])
+        assert len({request.headers["webhook-id"] for request in slow.requests}) == len(slow.requests)
         for project, endpoint in stuck:
             project.openai.webhooks.delete(endpoint.id)
 

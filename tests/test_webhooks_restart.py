@@ -1,4 +1,4 @@
-"""Deliveries outlast the service's death, and say so when its key has changed."""
+"""Deliveries by services of their own: killed, impatient, or restarted under another key."""
 
 import json
 import signal
@@ -69,6 +69,16 @@ def test_a_thousand_events_to_a_flaky_receiver_all_arrive_across_kill_9(tmp_path
     events = [endpoint.verified(request) for request in receiver.accepted.values()]
     assert sorted(event["data"]["id"] for event in events) == files and len(set(files)) == EVENTS
     assert set(receiver.held) <= set(receiver.accepted)
+
+
+def test_a_receiver_that_never_answers_is_given_a_limited_time(tmp_path, postgres):
+    api, client = serve(tmp_path, postgres.new_database(), TUNERY_WEBHOOK_TIMEOUT_SECONDS="1", **SETTINGS)
+    with api, Receiver() as receiver:
+        receiver.answer = receiver.hang
+        endpoint = Endpoint(client, receiver)
+        add_file(client)
+        [delivery] = until(endpoint.log, lambda log: log[0]["attempts"])
+    assert delivery["status"] == "pending" and "timed out" in delivery["attempts"][0]["error"]
 
 
 def test_serve_needs_its_key_and_the_same_one_as_before(tmp_path, postgres):

@@ -30,6 +30,7 @@ pub struct Settings {
     pub first_retry_wait: Duration,
     /// The wait after a delivery's first failure.
     pub first_webhook_wait: Duration,
+    pub webhook_timeout: Duration,
     /// How long a worker may go unheard before that is announced.
     pub worker_silence: Duration,
 }

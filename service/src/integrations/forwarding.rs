@@ -63,7 +63,11 @@ macro_rules! due {
 }
 
 impl Outgoing for Round {
-    const DUE_LANES: &str = concat!("SELECT DISTINCT j.project_id, i.settings->>'url' AS key", due!());
+    const DUE_LANES: &str = concat!(
+        "SELECT j.project_id, i.settings->>'url' AS key",
+        due!(),
+        "GROUP BY 1, 2 ORDER BY min(i.due_at)"
+    );
     const POSTPONE: &str = "UPDATE job_integrations SET due_at = now() + $3 WHERE id = $1 AND claim = $2";
 
     fn id(&self) -> &str {

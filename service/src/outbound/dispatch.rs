@@ -1,6 +1,7 @@
 //! Working through a durable queue of things to send to users' servers, so that a slow server delays no other.
 //!
-//! Each server has a lane. An idle lane may always send one item; all further ones share bounded room.
+//! Each server has a lane. An idle lane may send one item whatever other projects do; all further ones share
+//! bounded room.
 
 use std::{collections::HashMap, time::Duration};
 
@@ -14,6 +15,8 @@ pub const CLAIM: Duration = Duration::from_secs(10);
 const PER_LANE: usize = 4;
 const PER_PROJECT: usize = 16;
 const PER_PROCESS: usize = 128;
+/// Bounds a project that names servers without end. One with all its webhook endpoints hanging stays below it.
+const PROJECT_CEILING: usize = 40;
 
 #[derive(Clone, Debug, PartialEq, FromRow)]
 pub struct Lane {
@@ -23,7 +26,7 @@ pub struct Lane {
 
 /// An item of a queue, in hand. Its table has `id`, `due_at` and `claim`.
 pub trait Outgoing: Sized + Send + Sync + 'static {
-    /// Selects the [`Lane`]s in which something is due.
+    /// Selects the [`Lane`]s in which something is due, the longest due first.
     const DUE_LANES: &str;
     /// Sets `due_at` to `now() + $3` where `id` is `$1` and `claim` is `$2`.
     const POSTPONE: &str;
@@ -58,7 +61,7 @@ fn room<'a>(lane: &Lane, busy: impl Iterator<Item = &'a Lane> + Clone) -> usize 
     let in_lane = busy.clone().filter(|other| *other == lane).count();
     let in_project = busy.clone().filter(|other| other.project_id == lane.project_id).count();
     let shared = PER_PROJECT.saturating_sub(in_project).min(PER_PROCESS.saturating_sub(busy.count()));
-    (PER_LANE - in_lane).min(shared).max(usize::from(in_lane == 0))
+    (PER_LANE - in_lane).min(shared).max(usize::from(in_lane == 0 && in_project < PROJECT_CEILING))
 }
 
 impl Service {
@@ -140,5 +143,11 @@ mod tests {
         assert_eq!(in_first, PER_PROJECT + 10 - PER_PROJECT / PER_LANE);
         assert!(busy.len() < PER_PROCESS + 200);
         assert_eq!(room(&lane(99, 0), busy.iter()), 1);
+    }
+
+    #[test]
+    fn one_project_cannot_hold_connections_without_end() {
+        let busy: Vec<_> = (0..PROJECT_CEILING).map(|key| lane(0, key)).collect();
+        assert_eq!([room(&lane(0, 99), busy.iter()), room(&lane(1, 0), busy.iter())], [0, PER_LANE]);
     }
 }

@@ -189,3 +189,17 @@ pub(crate) async fn beginning(mut response: Response, bytes: usize) -> String {
     body.truncate(bytes);
     crate::text::storable(&String::from_utf8_lossy(&body))
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn plain_http_is_for_the_operators_ranges_alone() {
+        let guard = |tls| Guard { allowed: ["10.1.0.0/16".parse().unwrap()].into(), tls };
+        let judge = |tls, address: &str| guard(tls).judge(address.parse().unwrap());
+        assert!(judge(true, "1.1.1.1").is_ok() && judge(false, "10.1.0.1").is_ok());
+        assert!(matches!(judge(false, "1.1.1.1"), Err(Blocked::PlainHttp)));
+        assert!(matches!(judge(false, "10.2.0.1"), Err(Blocked::Private)));
+    }
+}

@@ -13,17 +13,22 @@ const JITTER: f64 = 0.2;
 pub fn wait(earlier_failures: i32, first: Duration) -> Option<Duration> {
     (earlier_failures < RETRIES).then(|| {
         let planned = (first * 4u32.pow(earlier_failures as u32)).min(LONGEST_WAIT);
-        planned.mul_f64(rand::random_range(1.0 - JITTER..=1.0 + JITTER))
+        // The database takes no fraction of a microsecond.
+        Duration::from_millis(
+            planned.mul_f64(rand::random_range(1.0 - JITTER..=1.0 + JITTER)).as_millis() as u64
+        )
     })
 }
 
 /// The header holds either seconds or a date.
 pub fn retry_after(header: &str, now: DateTime<Utc>) -> Option<Duration> {
-    let asked = match header.trim().parse() {
-        Ok(seconds) => Duration::from_secs(seconds),
-        Err(_) => (DateTime::parse_from_rfc2822(header).ok()?.to_utc() - now).to_std().ok()?,
+    let seconds = match header.trim().parse() {
+        Ok(seconds) => seconds,
+        Err(_) => {
+            (DateTime::parse_from_rfc2822(header).ok()?.timestamp() - now.timestamp()).try_into().ok()?
+        }
     };
-    Some(asked.min(LONGEST_RETRY_AFTER))
+    Some(Duration::from_secs(seconds).min(LONGEST_RETRY_AFTER))
 }
 
 #[cfg(test)]

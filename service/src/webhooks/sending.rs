@@ -24,7 +24,6 @@ use crate::{
     text,
 };
 
-const TIMEOUT: Duration = Duration::from_secs(15);
 const RESPONSE_BYTES: usize = 1024;
 const LOGGED_ATTEMPTS: i32 = 20;
 
@@ -57,8 +56,8 @@ pub(crate) struct Parcel {
 
 impl Outgoing for Parcel {
     const DUE_LANES: &str = "SELECT project_id, e.id AS key FROM webhook_endpoints e,
-             LATERAL (SELECT FROM webhook_deliveries WHERE endpoint_id = e.id AND due_at <= now() ORDER BY due_at LIMIT 1) due
-         WHERE enabled AND (held_until IS NULL OR held_until <= now())";
+             LATERAL (SELECT due_at FROM webhook_deliveries WHERE endpoint_id = e.id AND due_at <= now() ORDER BY due_at LIMIT 1) due
+         WHERE enabled AND (held_until IS NULL OR held_until <= now()) ORDER BY due_at";
     const POSTPONE: &str = "UPDATE webhook_deliveries SET due_at = now() + $3 WHERE id = $1 AND claim = $2";
 
     fn id(&self) -> &str {
@@ -105,7 +104,7 @@ impl Outgoing for Parcel {
             .await?;
         }
         sqlx::query(
-            "UPDATE webhook_deliveries SET status = $3, due_at = now() + $4 * interval '1 second', claim = NULL, updated_at = now(),
+            "UPDATE webhook_deliveries SET status = $3, due_at = now() + $4, claim = NULL, updated_at = now(),
                  failures = failures + ($3 <> 'succeeded')::int,
                  attempts = CASE WHEN jsonb_array_length(attempts) < $6 THEN attempts ELSE attempts - 0 END || $5
              WHERE id = $1 AND claim = $2",
@@ -113,7 +112,7 @@ impl Outgoing for Parcel {
         .bind(&self.delivery_id)
         .bind(claim)
         .bind(status)
-        .bind(wait.map(|wait| wait.as_secs_f64()))
+        .bind(wait)
         .bind(Json([&attempt]))
         .bind(LOGGED_ATTEMPTS)
         .execute(&mut *tx)
@@ -154,7 +153,7 @@ impl Service {
         let signatures = secrets.iter().map(|secret| message::signature(secret, id, timestamp, &body));
         let signatures = signatures.collect::<Result<Vec<_>>>()?.join(" ");
         let response = (self.outbound.request(Method::POST, &url)?)
-            .timeout(TIMEOUT)
+            .timeout(self.settings.webhook_timeout)
             .header(header::CONTENT_TYPE, "application/json")
             .header("webhook-id", id)
             .header("webhook-timestamp", timestamp)

@@ -144,6 +144,19 @@ def test_a_purged_environment_is_built_again(site, package):
     assert "Has 1.5" in output(client, environment, f'echo "Has $({package} {package})"')
 
 
+def test_an_environment_whose_interpreter_is_gone_is_built_again(site, package):
+    client, environment = site.client, define(site.client, requirements=package)
+    client.wait(start(client, environment, dry_run=True))
+    [folder] = (path.parents[3] for path in site.cache.glob(f"envs/*/lib/*/site-packages/{package}"))
+    (folder / "bin/python").unlink()
+    (folder / "bin/python").symlink_to(folder / "upgraded-away")
+
+    job = client.wait(start(client, environment, f'echo "Has $({package} {package})"'))["id"]
+    assert "Has 1.5" in client.log(job) and [build["job_id"] for build in builds(client, environment)] == [
+        job
+    ]
+
+
 def test_extra_packages_lie_on_top_of_the_runtime(site, package):
     program = f"import {package}, safetensors; print('Has', {package}.VERSION, safetensors.__file__)"
     log = output(

@@ -126,8 +126,9 @@ def test_a_conda_file_gives_packages_variables_and_a_pip_section(site):
         name: mine
         channels: [defaults, conda-forge]
         dependencies:
-          - python=3.11
-          - defaults::cuda-version=12.6
+          - python=3.11.*
+          - libzlib>=1.2.*
+          - defaults::cuda-version=12.6=h*
           - pip:
               - garden
         variables: {RATE: 1.10, CONDA_OVERRIDE_CUDA: "12.6"}
@@ -142,10 +143,14 @@ def test_a_conda_file_gives_packages_variables_and_a_pip_section(site):
     assert "\n    cuda-version 12.6 " in log and "\n    garden 1.0\n" in log
 
 
-def test_conda_packages_that_cannot_be_had_are_explained(site):
+@pytest.mark.parametrize(
+    ("spec", "remedy"),
+    [("cuda-version=12.6", "CONDA_OVERRIDE_CUDA"), ("libzlib=1.3.1=hmac_0", "--from-history")],
+)
+def test_conda_packages_that_cannot_be_had_are_explained(site, spec, remedy):
     site.env["CONDA_OVERRIDE_CUDA"] = "11.0"
-    message = site.refusal(conda="dependencies: [cuda-version=12.6]")
-    assert "No set of conda packages" in message and "CONDA_OVERRIDE_CUDA" in message
+    message = site.refusal(conda=f"dependencies: [{spec}]")
+    assert "No set of conda packages" in message and remedy in message
 
 
 @pytest.fixture

@@ -29,7 +29,8 @@ async def install(prefix: Path, cache: Path, channels: list[str], specs: list[st
     print("Solving for", ", ".join(str(package.into_generic()) for package in machine), flush=True)
     records = await rattler.solve(
         channels,
-        specs,
+        # Plain strings would be read strictly, which refuses conda's usual `name=version=build`.
+        [rattler.MatchSpec(spec) for spec in specs],
         gateway=rattler.Gateway(cache_dir=cache / "repodata"),
         virtual_packages=machine,
         # conda's own default, which its users' files are written for.

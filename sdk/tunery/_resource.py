@@ -41,7 +41,7 @@ def _declared(owner: type) -> dict[str, tuple[type[Resource] | None, bool]]:
     fields = {}
     for base in reversed(owner.__mro__):
         names = vars(sys.modules[base.__module__])
-        for field, annotation in getattr(base, "__annotations__", {}).items():
+        for field, annotation in vars(base).get("__annotations__", {}).items():
             mentioned = (names.get(word) for word in re.findall(r"\w+", str(annotation)))
             kinds = (kind for kind in mentioned if isinstance(kind, type) and issubclass(kind, Resource))
             fields[field] = (next(kinds, None), str(annotation).startswith("dict["))

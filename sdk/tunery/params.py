@@ -168,6 +168,12 @@ class JobChanges(TypedDict, total=False):
     priority: str | None
 
 
+class LinkUse(TypedDict, total=False):
+    #: For an account that an invitation creates.
+    name: str | None
+    password: str | None
+
+
 class LoraChoices(TypedDict, total=False):
     alpha: float | None
     dropout: float | None
@@ -241,10 +247,14 @@ class NewAlias(TypedDict, total=False):
 
 
 class NewApiKey(TypedDict, total=False):
+    #: Unix seconds. If absent, the key lasts as long as its maker may grant.
+    expires_at: int | None
+    instance_admin: bool
     name: Required[str]
-    #: The caller's project if absent. Only instance admins may name another.
+    #: An id or a name. The caller's project if absent.
     project_id: str | None
-    role: str
+    #: If absent, `member`; for a viewer, `viewer`; for an instance admin's key, `owner`.
+    role: str | None
 
 
 class NewCluster(TypedDict, total=False):
@@ -359,6 +369,19 @@ class NewIntegration(TypedDict, total=False):
     type: Required[str]
 
 
+class NewInvitation(TypedDict, total=False):
+    email: Required[str]
+    #: Seconds: 7 days if absent, and at most 30.
+    expires_in: int | None
+    role: str
+
+
+class NewMember(TypedDict, total=False):
+    role: str
+    #: A user's id, or their address if that is verified.
+    user: Required[str]
+
+
 class NewProject(TypedDict, total=False):
     name: Required[str]
 
@@ -384,6 +407,12 @@ class NewUpload(TypedDict, total=False):
     purpose: Required[str]
 
 
+class NewUser(TypedDict, total=False):
+    email: Required[str]
+    instance_admin: bool
+    name: str | None
+
+
 class NewWebhookEndpoint(TypedDict, total=False):
     event_types: Required[list[str]]
     format: str | None
@@ -393,6 +422,16 @@ class NewWebhookEndpoint(TypedDict, total=False):
 
 class NewWebhookTest(TypedDict, total=False):
     event_type: Required[str]
+
+
+class PasswordChange(TypedDict, total=False):
+    current_password: Required[str]
+    new_password: Required[str]
+
+
+class PasswordSignIn(TypedDict, total=False):
+    email: Required[str]
+    password: Required[str]
 
 
 class QuotaChanges(TypedDict, total=False):
@@ -410,12 +449,26 @@ class RateChanges(TypedDict, total=False):
     requests_per_minute: int | None
 
 
+class Refresh(TypedDict, total=False):
+    #: A browser leaves it out, and sends its cookie.
+    refresh_token: str | None
+
+
 class Resumption(TypedDict, total=False):
     #: What is given replaces the job's own. On another cluster, only `nodes` and `gpus_per_node` carry over.
     compute: Compute | None
 
 
+class RoleChange(TypedDict, total=False):
+    role: Required[str]
+
+
 Rollback = TypedDict("Rollback", {"from": "str | None"}, total=False)
+
+
+class Rotation(TypedDict, total=False):
+    #: For how long earlier tokens still work: a day if absent, at most 30. With 0 they end at once.
+    overlap_seconds: int | None
 
 
 class SecretRotation(TypedDict, total=False):
@@ -439,6 +492,18 @@ class UploadCompletion(TypedDict, total=False):
     md5: str | None
     #: In order. For a direct upload, the `ETag` that S3 gave for each part.
     part_ids: Required[list[str]]
+
+
+class UserChanges(TypedDict, total=False):
+    #: Disabling ends the user's sessions, keys and links for good. Their jobs go on.
+    disabled: bool | None
+    email: str | None
+    #: Disable the user even if that leaves a project without an owner.
+    force: bool
+    instance_admin: bool | None
+    name: str | None
+    #: Forgets the password and the identity provider's account, and ends the sessions and keys.
+    reset_sign_in: bool
 
 
 class WebhookEndpointChanges(TypedDict, total=False):

@@ -9,14 +9,19 @@ from tunery._resource import Resource
 
 class ApiKey(Resource):
     created_at: int
+    expires_at: int | None
     #: The key's last characters.
     hint: str
     id: str
     instance_admin: bool
+    #: To the minute.
+    last_used_at: int | None
     name: str
     object: str
     project_id: str
     role: str
+    #: The user for whom it acts. It never has more than that user has now.
+    user_id: str | None
     #: The key itself, given once, when it is created.
     value: str | None
 
@@ -141,6 +146,14 @@ class Cluster(Resource):
     status_detail: str | None
     #: For its worker. Given once, when it is registered.
     token: str | None
+
+
+class ClusterToken(Resource):
+    cluster_id: str
+    object: str
+    previous_expires_at: int
+    #: Given this once.
+    token: str
 
 
 class CommandInput(Resource):
@@ -369,6 +382,19 @@ class Interruption(Resource):
     outcome: str
 
 
+class Invitation(Resource):
+    created_at: int
+    email: str
+    expires_at: int
+    id: str
+    #: The user who made it.
+    invited_by: str | None
+    #: Given once, when the invitation is created.
+    link: str | None
+    object: str
+    role: str
+
+
 class Job(Resource):
     code: str | None
     command: str | None
@@ -424,6 +450,8 @@ class Job(Resource):
     suffix: str | None
     trained_tokens: int | None
     training_file: str | None
+    #: Who started it. Null for a key that belongs to no user.
+    user_id: str | None
     validation_file: str | None
 
 
@@ -498,6 +526,24 @@ class Lengths(Resource):
     total: int
 
 
+class Link(Resource):
+    expires_at: int
+    id: str
+    link: str
+    object: str
+
+
+class LinkPreview(Resource):
+    email: str
+    expires_at: int
+    #: Whether it sets a password. If not, an invitation needs its invitee to be signed in.
+    needs_password: bool
+    #: The name of the project that it invites to.
+    project: str | None
+    purpose: str
+    role: str | None
+
+
 class LogLines(Resource):
     attempt: int | None
     created_at: int
@@ -518,6 +564,13 @@ class LoraChoices(Resource):
     alpha: float | None
     dropout: float | None
     rank: int | None
+
+
+class Membership(Resource):
+    #: The project's.
+    id: str
+    name: str
+    role: str
 
 
 class Method(Resource):
@@ -658,6 +711,18 @@ class Project(Resource):
     requests_per_minute: int | None
 
 
+class ProjectMember(Resource):
+    created_at: int
+    disabled: bool
+    email: str
+    email_verified: bool
+    #: The user's.
+    id: str
+    name: str | None
+    object: str
+    role: str
+
+
 class ProjectSecret(Resource):
     created_at: int
     hosts: list[str]
@@ -670,6 +735,12 @@ class ProjectSecret(Resource):
 class ReceivedContents(Resource):
     bytes: int
     files: int
+
+
+class Refreshed(Resource):
+    #: Null for a browser, which gets it as a cookie that its scripts cannot read.
+    access_token: str | None
+    expires_in: int
 
 
 class ReplicaLog(Resource):
@@ -715,6 +786,31 @@ class Seconds(Resource):
     training: float
 
 
+class Session(Resource):
+    address: str
+    created_at: int
+    #: Whether it is the one that asks.
+    current: bool
+    expires_at: int
+    id: str
+    #: To the minute.
+    last_used_at: int
+    method: str
+    object: str
+    user_agent: str | None
+
+
+class SessionTokens(Resource):
+    #: A JWT, to use in place of an API key.
+    access_token: str
+    expires_at: int
+    #: Seconds for which that works.
+    expires_in: int
+    id: str
+    #: Gets new access tokens, until `expires_at`.
+    refresh_token: str
+
+
 class Shape(Resource):
     cpus_per_node: int | None
     gpu_type: str | None
@@ -725,6 +821,17 @@ class Shape(Resource):
     partition: str
     #: If any are listed, it is kept for them.
     priorities: list[str]
+
+
+class SignInMethods(Resource):
+    oidc: bool
+    password: bool
+
+
+class SignedIn(Resource):
+    #: Null if the user was signed in already.
+    session: SessionTokens | None
+    user: User
 
 
 class Snapshot(Resource):
@@ -767,6 +874,26 @@ class UploadPart(Resource):
     id: str
     object: str
     upload_id: str
+
+
+class User(Resource):
+    created_at: int
+    disabled: bool
+    email: str
+    #: Whether an instance admin or the identity provider has vouched for it.
+    email_verified: bool
+    has_password: bool
+    id: str
+    instance_admin: bool
+    last_signed_in_at: int | None
+    #: Sets the first password. It is given once, when the user is created.
+    link: str | None
+    name: str | None
+    object: str
+    #: The identity provider through which the user signs in.
+    oidc_issuer: str | None
+    #: In the order of joining.
+    projects: list[Membership]
 
 
 class WebhookDelivery(Resource):

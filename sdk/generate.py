@@ -108,7 +108,8 @@ class Module:
         kinds = schema.get("type", [])
         kinds = [kinds] if isinstance(kinds, str) else kinds
         if fields_of(schema):
-            name = next((known for known, same in SCHEMAS.items() if same == schema), name)
+            if SCHEMAS.get(name) != schema:  # A page spells out its items' schema in place of naming it.
+                name = next((known for known, same in SCHEMAS.items() if same == schema), name)
             if name not in self.classes:
                 self.classes[name] = ""
                 self.classes[name] = self.define(name, fields_of(schema))

@@ -3,6 +3,7 @@
 import copy
 import io
 import json
+import os
 import pickle
 import subprocess
 import sys
@@ -92,6 +93,14 @@ def test_an_answer_keeps_what_a_newer_server_adds():
     assert json.loads(json.dumps(job)) == sent == copy.deepcopy(job)
     with pytest.raises(AttributeError, match="stauts"):
         _ = job.stauts
+
+
+def test_a_subclass_keeps_its_fields_types_on_the_oldest_python():
+    code = (
+        "import tunery\nclass Mine(tunery.types.Job): pass\nprint(Mine(compute={'nodes': 2}).compute.nodes)"
+    )
+    python = os.environ.get("TEST_SUPERVISOR_PYTHON", sys.executable)
+    assert subprocess.check_output([python, "-B", "-c", code], cwd=SDK) == b"2\n"
 
 
 def test_errors_and_jobs_cross_to_another_process_without_the_key():

@@ -434,6 +434,10 @@ class PasswordSignIn(TypedDict, total=False):
     password: Required[str]
 
 
+class Profile(TypedDict, total=False):
+    name: Required[str]
+
+
 class QuotaChanges(TypedDict, total=False):
     gpu_hours_per_month: float | None
     max_gpus: int | None

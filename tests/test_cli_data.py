@@ -52,7 +52,8 @@ def test_a_login_is_checked_kept_and_forgotten(tmp_path, client):
         ("data.csv", UNCLEAR, ["prompt_completion", "labelled_text"]),
         (
             "quiz.csv",
-            "question,answer,choices\nSky?,Green it is.,green or red or blue\nSea?,Pink it is.,pink or grey or tan\n",
+            "question,answer,choices\nSky?,Green it is.,green or red or blue\n"
+            "Sea?,Pink it is.,pink or grey or tan\n",
             ["alpaca", "alpaca", "prompt_completion"],
         ),
         ("page.html", "<!DOCTYPE html><html><body><p>Some words.</p></body></html>", ["text"]),

@@ -3,6 +3,7 @@
 import json
 import re
 import secrets
+import shlex
 
 import pytest
 
@@ -27,6 +28,14 @@ while step < 60:
         job.suspend()
     time.sleep(0.01)
 """
+TRIAL = """
+import sys
+from tunery import job
+
+x = float(sys.argv[1])
+job.log(1, loss=abs(x - 2), f1=x)
+sys.exit(x == 2)
+"""
 
 
 @pytest.fixture
@@ -47,9 +56,9 @@ def name():
 
 def test_one_command_runs_a_script_on_two_nodes(tmp_path, hpc):
     shell = Shell(tmp_path, hpc.client)
-    script = "import os, sys\nprint('rank', os.environ['RANK'], 'of', os.environ['WORLD_SIZE'], open(sys.argv[2]).read())"
+    script = "import os, sys\nprint('rank {RANK} of {WORLD_SIZE}'.format(**os.environ), *open(sys.argv[2]))"
     shell.write({"bert.py": script, "large.yml": "large"})
-    words = "run --nodes 2 --gpus-per-node 2 --name train_bert -- python bert.py -c large.yml".split()
+    words = shlex.split("run --nodes 2 --gpus-per-node 2 --name train_bert -- python bert.py -c large.yml")
     assert "admin" in shell.run(*words, status=2).stderr.splitlines()[-1]
 
     commands.allow(hpc.client, hpc.cluster)
@@ -133,8 +142,7 @@ def test_a_follower_of_a_cancelled_job_says_so(shell, name):
 
 
 def test_a_sweep_is_ranked(shell, name):
-    script = "import sys\nfrom tunery import job\nx = float(sys.argv[1])\njob.log(1, loss=abs(x - 2), f1=x)\n1 / (x - 2)"
-    shell.write({"code/try.py": script, "code/job.yaml": "command: python try.py ${{sweep.x}}"})
+    shell.write({"code/try.py": TRIAL, "code/job.yaml": "command: python try.py ${{sweep.x}}"})
     printed = shell.run(
         "run", "-f", "code/job.yaml", "--experiment", name, "--sweep", "x=4,2,1", status=1
     ).stdout

@@ -43,7 +43,10 @@ def show(job: Job, as_json: bool) -> None:
             ("Compute", f"{words.compute(job.compute)}, {job.compute.priority} priority"),
             ("GPU-hours", f"{job.gpu_hours:,.2f}" if job.gpu_hours else None),
             ("Metadata", _settings(job.metadata or {})),
-            *((one.type, one.get("run_url") or one.get("last_error")) for one in job.integrations or ()),
+            *(
+                (one["type"], one.get("run_url") or one.get("last_error"))
+                for one in job.get("integrations") or ()
+            ),
             ("Created", words.date(job.created_at)),
             ("Finished", job.finished_at and words.date(job.finished_at)),
         ]

@@ -18,7 +18,7 @@ _SHAPES: dict[str, type] = {
     **dict.fromkeys(("name", "experiment", "command", "code", "workspace", "environment", "python"), str),
     **dict.fromkeys(("model", "training_file", "validation_file"), str),
 }
-_SHAPE_NAMES = {dict: "a mapping", list: "a list", str: "text"}
+_SHAPE_NAMES: dict[type, str] = {dict: "a mapping", list: "a list", str: "text"}
 #: Where values are numbers or truth values. Elsewhere they are text, so that `3.10`, `007` and `no` survive.
 _TYPED = re.compile(
     r"(seed|dry_run|merge_weights|skip_invalid_records|hold_out|stall_minutes|mapping\.header|inputs\..*\.unpack"

@@ -59,7 +59,10 @@ def logs(args: Namespace) -> int:
     if not args.follow:
         with closing(LogPrinter(sys.stdout, job.compute.nodes > 1 and args.node is None)) as printer:
             for lines in job.logs(attempt=args.attempt, node=args.node):
-                terminal.say_json(lines, compact=True) if args.json else printer.write(lines)
+                if args.json:
+                    terminal.say_json(lines, compact=True)
+                else:
+                    printer.write(lines)
         return 0
     with following.detachable([job], f"tunery logs -f {job.id}"):
         if args.json:

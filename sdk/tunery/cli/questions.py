@@ -41,13 +41,11 @@ def show(report: FileReport, command: list[str], given: dict[str, Any], stream: 
 
 
 def answers(report: FileReport) -> Iterator[dict[str, Any]]:
-    question = report.question or ""
+    question, columns = report.question or "", report.columns or []
     # Users' words are in double quotes, and may hold anything.
     own_words = re.sub(r'"[^"]*"', '""', question)
     named = re.findall(r"`(\w+)`", own_words)
-    quoted = [
-        column for column in report.columns if f'"{column}"' in question.partition(" The columns are ")[0]
-    ]
+    quoted = [column for column in columns if f'"{column}"' in question.partition(" The columns are ")[0]]
     subject = quoted[0] if quoted else "COLUMN"
     found: list[dict[str, Any]] = []
 
@@ -65,7 +63,7 @@ def answers(report: FileReport) -> Iterator[dict[str, Any]]:
         {"layout": layout} for layout in re.findall(r"or to (\w+)", own_words) if layout in flags.METHODS
     ]
     if not found or (_EXAMPLES.search(question) and "layout" not in named):
-        first, second = report.columns if len(report.columns) == 2 else ("COLUMN", "COLUMN")
+        first, second = columns if len(columns) == 2 else ("COLUMN", "COLUMN")
         found.append({"columns": {"prompt": first, "completion": second}})
         found.append({"columns": {"text": first, "label": second}})
     return iter(found)

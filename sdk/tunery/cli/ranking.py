@@ -83,7 +83,7 @@ def _order(rank_by: str | None, logged: list[str]) -> tuple[str | None, bool]:
 
 def _value(job: Job, curves: tunery.Curves, metric: str | None) -> float | None:
     """The result's: the last value, or with early stopping that of the evaluation that was kept."""
-    series = dict(curves.series(metric)) if metric else {}
+    series: dict[int, float] = dict(curves.series(metric)) if metric else {}
     if not series:
         return None
     evaluations = curves.series("full_valid_loss")

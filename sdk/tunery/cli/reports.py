@@ -15,17 +15,15 @@ SHOWN_LABELS = 5
 
 def show(file: File, report: FileReport, stream: TextIO) -> None:
     lengths = report.lengths
+    characters = f"median {lengths.median:,}, longest {lengths.max:,}" if lengths and lengths.max else None
     terminal.fields(
         [
             ("File", f"{file.id}  {file.filename}, {words.size(file.bytes)}"),
             ("Layout", report.layout and f"{report.layout}, for the method {flags.METHODS[report.layout]}"),
             ("Fields", ", ".join(f"{field}={column}" for field, column in report["fields"].items())),
             ("Records", report.layout and _records(report)),
-            ("Labels", (report.classes and _labels(report)) or None),
-            (
-                "Characters",
-                (lengths and lengths.max and f"median {lengths.median:,}, longest {lengths.max:,}") or None,
-            ),
+            ("Labels", _labels(report)),
+            ("Characters", characters),
         ],
         stream,
     )
@@ -34,6 +32,10 @@ def show(file: File, report: FileReport, stream: TextIO) -> None:
 
 def summary(file: File, report: FileReport) -> str:
     return f"{file.filename} is {file.id}: {report.layout}, {_records(report)}."
+
+
+def invalid_records(report: FileReport) -> int:
+    return (report.records or 0) - (report.valid_records or 0)
 
 
 def show_problems(report: FileReport, stream: TextIO, severity: str | None = None) -> None:
@@ -60,7 +62,6 @@ def _records(report: FileReport) -> str:
 
 
 def _labels(report: FileReport) -> str:
-    commonest = ", ".join(f"{one.label} ({one.records:,})" for one in report.labels[:SHOWN_LABELS])
-    return commonest + (
-        f" and {report.classes - SHOWN_LABELS:,} more" if report.classes > SHOWN_LABELS else ""
-    )
+    commonest = ", ".join(f"{one.label} ({one.records:,})" for one in (report.labels or [])[:SHOWN_LABELS])
+    more = (report.classes or 0) - SHOWN_LABELS
+    return f"{commonest} and {more:,} more" if more > 0 else commonest

@@ -45,8 +45,9 @@ def tune(args: Namespace) -> int:
         )
     method, hyperparameters = _take_method(args, body)
     mapping = body.pop("mapping", None) or {}
-    for key, value in data.mapping_of(args).items():
-        job_file.merge(mapping, key, value) if key == "columns" else mapping.update({key: value})
+    flagged = data.mapping_of(args)
+    job_file.merge(mapping, "columns", flagged.pop("columns", None))
+    mapping.update(flagged)
 
     sources = {}
     for key in ("training_file", "validation_file"):
@@ -130,7 +131,7 @@ def _read(
     if file.status == "error" or report.layout is None:
         raise refusal(f"cannot be trained on. {file.status_details}")
     terminal.note(reports.summary(file, report))
-    if (invalid := report.records - report.valid_records) and not skip_invalid:
+    if (invalid := reports.invalid_records(report)) and not skip_invalid:
         reports.show_problems(report, sys.stderr, "error")
         raise refusal(
             f"has {words.count(invalid, 'invalid record')}. Mend it, or add `--skip-invalid-records`."

@@ -60,7 +60,7 @@ class Rehearsal:
     def run(self) -> Verdict:
         before: Attempt | None = None
         while True:
-            attempt = Attempt(len(self.summaries) + 1, self._scratch, before and before.checkpoint())
+            attempt = Attempt(len(self.summaries) + 1, self._scratch, before.checkpoint() if before else None)
             self._run(attempt, before)
             if verdict := self._judge(attempt):
                 return verdict

@@ -217,8 +217,22 @@ def test_a_script_that_never_heard_of_tunery_has_live_curves(admin, tmp_path):
     admin.post(f"/v1/jobs/{job_id}/cancel")
 
 
-def test_a_killed_command_is_tried_again(admin):
-    job_id = commands.run(admin, "[ -e outputs/tried ] || { touch outputs/tried; sh -c 'kill -KILL $$'; }")
+SAVES_TO_OUTPUTS = """
+import os
+from tunery import job
+saved = job.outputs_dir() / "saved-at-2"
+for step in (3, 4) if saved.exists() else (1, 2, 3):
+    job.log(step, loss=2 if saved.exists() else 1)
+if not saved.exists():
+    saved.touch()
+    os.kill(os.getpid(), 9)
+"""
+
+
+def test_a_killed_script_is_tried_again_and_keeps_its_curve_up_to_where_it_goes_on(admin):
+    job_id = commands.run(admin, "python train.py", {"train.py": SAVES_TO_OUTPUTS})
+    points = [(point["step"], point["data"]["loss"]) for point in admin.metrics(job_id)]
+    assert points == [(1, 1), (2, 1), (3, 2), (4, 2)]
     assert [run["outcome"] for run in admin.runs(job_id)] == ["lost", "completed"]
 
 

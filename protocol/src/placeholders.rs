@@ -37,16 +37,24 @@ pub fn fill<'a>(
 
 /// The quotation that a shell is inside of after reading this much.
 fn open_quote(script: &str) -> Option<char> {
-    let (mut open, mut letters) = (None, script.chars());
-    while let Some(letter) = letters.next() {
-        match (open, letter) {
-            (None | Some('"'), '\\') => _ = letters.next(),
-            (None, '\'' | '"') => open = Some(letter),
-            (Some(quote), _) if quote == letter => open = None,
+    // Innermost last. `$(` starts afresh, even between double quotes.
+    let (mut open, mut before) = (Vec::new(), ' ');
+    for letter in script.chars() {
+        let starts_word = before.is_whitespace() || ";&|(".contains(before);
+        let previous = std::mem::replace(&mut before, letter);
+        match (open.last().copied(), letter) {
+            (Some('\\'), _) => (_, before) = (open.pop(), '_'),
+            (Some('#'), '\n') | (Some('\''), '\'') | (Some('"'), '"') | (Some('('), ')') => _ = open.pop(),
+            (Some('#' | '\''), _) => {}
+            (_, '\\') => open.push(letter),
+            (Some('"'), '(') if previous == '$' => open.push(letter),
+            (Some('"'), _) => {}
+            (_, '#') if starts_word => open.push(letter),
+            (_, '\'' | '"' | '(') => open.push(letter),
             _ => {}
         }
     }
-    open
+    open.pop().filter(|letter| "'\"".contains(*letter))
 }
 
 /// Most paths need no quoting, and so are right even in a here-document or a nested command.

@@ -8,6 +8,7 @@ import shlex
 import pytest
 
 from harness import commands
+from harness.client import FINAL
 from harness.terminals import Shell
 from harness.waiting import until
 
@@ -46,7 +47,11 @@ def admin(up):
 
 @pytest.fixture
 def shell(tmp_path, admin):
-    return Shell(tmp_path, admin)
+    yield Shell(tmp_path, admin)
+    # A job that a failed test has left would hold the cluster's only slot.
+    for job in admin.get("/v1/jobs", limit=10)["data"]:
+        if job["status"] not in FINAL:
+            admin.post(f"/v1/jobs/{job['id']}/cancel")
 
 
 @pytest.fixture

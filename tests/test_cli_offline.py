@@ -10,7 +10,9 @@ import pytest
 
 from harness.ports import free_port
 from harness.terminals import SDK, Shell
+from tunery import StreamEvent, types
 from tunery.cli import chart, command_job, parser, placeholders, terminal
+from tunery.cli.progress import Progress
 
 
 @pytest.fixture
@@ -201,3 +203,29 @@ def test_any_curve_fits_its_frame(values, unicode):
 def test_a_falling_curve_falls():
     top, _, bottom, steps = chart.draw([(1, 2.0), (10, 0.5)], 20, 3, unicode=False)
     assert (top.strip(), bottom.strip(), steps.strip()) == ("2 |***", "0.5 |      ***", "step 1 10")
+
+
+def point(kind, data, attempt=2, **more):
+    return StreamEvent(kind, types.MetricPoint({"data": data, "attempt": attempt, **more}), None)
+
+
+def test_the_eta_goes_by_the_pace_of_the_current_attempt():
+    progress = Progress(fine_tune=True)
+    for attempt, step, time in ((2, 1, 0), (2, 2, 1), (3, 3, 5000), (3, 4, 5010)):
+        progress.add(point("metrics", {"train_loss": step, "total_steps": 10}, attempt, step=step, time=time))
+    assert progress.position(running=True) == "step 4/10  40%  ETA 1m 00s"
+    progress.add(StreamEvent("rewind", types.MetricPoint({"step": 2}), None))
+    assert (progress.position(running=True), progress.values()) == ("step 2/10  20%", "loss 2")
+
+
+def test_gpu_use_is_that_of_each_nodes_newest_sample():
+    def sample(node, busy, gigabytes, attempt=2):
+        gpu = {"utilization_percent": busy, "memory_bytes": gigabytes * 1e9, "memory_total_bytes": 40e9}
+        progress.add(point("system", {"gpus": [gpu]}, attempt, node=node))
+        return progress.gpu_use()
+
+    progress = Progress(fine_tune=True)
+    sample(0, 0, 1)
+    sample(1, 90, 29)
+    assert sample(0, 98, 20) == "2 GPUs 94% busy, 29 GB of 40 GB"
+    assert sample(0, None, 5, attempt=3) == "1 GPU 5 GB of 40 GB"

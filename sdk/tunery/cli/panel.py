@@ -47,9 +47,11 @@ class Panel:
                 lines.append(("", None))
             position = progress.position(job.status == "running")
             lines += [(self._bar(progress.share, columns) + position, None), (progress.values(), None)]
+        if job.status == "running" and (gpu_use := progress.gpu_use()):
+            lines.append((gpu_use, None))
         if job.has_ended:
             return [*lines, ("", None)] if len(lines) > 1 else []
-        if job.status == "running" and job.status_detail.startswith("Step ") and len(lines) > 1:
+        if job.status == "running" and job.status_detail.startswith("Step ") and progress.step is not None:
             return lines
         return [*lines, (terminal.one_line(job.status_detail), terminal.status_style(job.status))]
 

@@ -30,13 +30,20 @@ class Progress:
         self._fine_tune = fine_tune
         self._latest: dict[str, Any] = {}
         self._attempt: int | None = None
+        #: Each node's newest sample of its GPUs.
+        self._gpus: dict[int | None, list[dict[str, Any]]] = {}
+        self._gpus_attempt: int | None = None
         self._recent: deque[tuple[float, int]] = deque(maxlen=PACE_STEPS)
 
     def add(self, event: StreamEvent) -> None:
         self.curves.add(event)
         if event.type == "rewind":
-            self.step, self._latest = event.data.step, dict(self.curves.latest())
+            self.step, self._latest = event.data.step if event.data.step >= 0 else None, self.curves.latest()
             self._recent.clear()
+        elif event.type == "system":
+            if event.data.attempt != self._gpus_attempt:
+                self._gpus_attempt, self._gpus = event.data.attempt, {}
+            self._gpus[event.data.node] = event.data.data.get("gpus") or []
         elif event.type == "metrics" and event.data.step is not None:
             # The wait between two attempts says nothing of the pace.
             if event.data.attempt != self._attempt:
@@ -80,6 +87,19 @@ class Progress:
         return "  ".join(
             f"{_SHORT_NAMES.get(name, name)} {words.number(self._latest[name])}" for name in shown
         )
+
+    def gpu_use(self) -> str:
+        """How busy the GPUs are on average, and the memory of the fullest. A driver may report neither."""
+        gpus = [gpu for of_node in self._gpus.values() for gpu in of_node]
+        parts = []
+        if busy := [gpu["utilization_percent"] for gpu in gpus if gpu.get("utilization_percent") is not None]:
+            parts.append(f"{sum(busy) / len(busy):.0f}% busy")
+        if sized := [gpu for gpu in gpus if gpu.get("memory_bytes") and gpu.get("memory_total_bytes")]:
+            fullest = max(sized, key=lambda gpu: gpu["memory_bytes"] / gpu["memory_total_bytes"])
+            parts.append(
+                f"{words.size(fullest['memory_bytes'])} of {words.size(fullest['memory_total_bytes'])}"
+            )
+        return f"{words.count(len(gpus), 'GPU')} {', '.join(parts)}" if parts else ""
 
     def _names(self) -> list[str]:
         return [name for name in self._latest if name not in ("step", "total_steps")]

@@ -53,7 +53,8 @@ def _print_lines(job: Job, progress: Progress, stream: TextIO) -> None:
     printed_at, printed_part, unprinted = -math.inf, -1, False
 
     def print_step() -> None:
-        terminal.say(f"{progress.position(not job.has_ended)}  {progress.values()}", stream=stream)
+        parts = progress.position(not job.has_ended), progress.values(), progress.gpu_use()
+        terminal.say("  ".join(filter(None, parts)), stream=stream)
 
     for event in job.stream(logs=False):
         progress.add(event)

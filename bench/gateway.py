@@ -152,7 +152,7 @@ def check_metering(client: Client, answered: int, abandoned: int) -> int:
     """When a run ends, wrk abandons a request on each connection, which may or may not have been answered."""
 
     def totals() -> list[int]:
-        days = client.every("/v1/usage/models", model=MODEL)
+        days = client.every("/v1/usage", model=MODEL)
         return [sum(day[name] for day in days) for name in ("requests", "input_tokens", "output_tokens")]
 
     requests, *tokens = until(totals, lambda totals: totals[0] >= answered, timeout=30)

@@ -11,7 +11,7 @@ CREATE TABLE projects (
 
 CREATE TABLE api_keys (
     id             text PRIMARY KEY,
-    project_id     text NOT NULL REFERENCES projects,
+    project_id     text NOT NULL REFERENCES projects ON DELETE CASCADE,
     name           text NOT NULL,
     role           text NOT NULL CHECK (role IN ('viewer', 'member', 'owner')),
     instance_admin boolean NOT NULL,
@@ -24,7 +24,7 @@ CREATE INDEX ON api_keys (project_id, id);
 
 CREATE TABLE secrets (
     id         text PRIMARY KEY,
-    project_id text NOT NULL REFERENCES projects,
+    project_id text NOT NULL REFERENCES projects ON DELETE CASCADE,
     name       text NOT NULL,
     sealed     bytea NOT NULL, -- nonce, then AES-256-GCM ciphertext
     created_at timestamptz NOT NULL DEFAULT now(),
@@ -54,7 +54,7 @@ CREATE UNIQUE INDEX one_default_cluster ON clusters (is_default) WHERE is_defaul
 
 CREATE TABLE cluster_grants (
     cluster_id text NOT NULL REFERENCES clusters,
-    project_id text NOT NULL REFERENCES projects,
+    project_id text NOT NULL REFERENCES projects ON DELETE CASCADE,
     PRIMARY KEY (project_id, cluster_id)
 );
 
@@ -70,7 +70,8 @@ CREATE TABLE unhealthy_nodes (
 -- are what keeps the janitor from removing it.
 CREATE TABLE blobs (
     id         bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
-    project_id text NOT NULL REFERENCES projects,
+    -- All else goes with a project's row. Its blobs are removed after that, and their objects made garbage.
+    project_id text NOT NULL REFERENCES projects DEFERRABLE,
     sha256     text NOT NULL,
     bytes      bigint NOT NULL,
     object_key text NOT NULL,
@@ -88,7 +89,7 @@ CREATE TABLE garbage (
 
 CREATE TABLE files (
     id              text PRIMARY KEY,
-    project_id      text NOT NULL REFERENCES projects,
+    project_id      text NOT NULL REFERENCES projects ON DELETE CASCADE,
     filename        text NOT NULL,
     purpose         text NOT NULL,
     status          text NOT NULL CHECK (status IN ('uploaded', 'processed', 'error')),
@@ -116,7 +117,7 @@ CREATE INDEX ON files (expires_at) WHERE expires_at IS NOT NULL;
 
 CREATE TABLE uploads (
     id                 text PRIMARY KEY,
-    project_id         text NOT NULL REFERENCES projects,
+    project_id         text NOT NULL REFERENCES projects ON DELETE CASCADE,
     filename           text NOT NULL,
     purpose            text NOT NULL,
     bytes              bigint NOT NULL,
@@ -156,7 +157,7 @@ CREATE TABLE chores (
 CREATE TABLE base_models (
     name       text NOT NULL,
     -- Set for a model that only this project's token opens.
-    project_id text REFERENCES projects,
+    project_id text REFERENCES projects ON DELETE CASCADE,
     pinned     jsonb NOT NULL,
     checked_at timestamptz NOT NULL DEFAULT now(),
     created_at timestamptz NOT NULL DEFAULT now(),
@@ -165,7 +166,7 @@ CREATE TABLE base_models (
 
 CREATE TABLE workspaces (
     id         text PRIMARY KEY,
-    project_id text NOT NULL REFERENCES projects,
+    project_id text NOT NULL REFERENCES projects ON DELETE CASCADE,
     name       text NOT NULL,
     created_at timestamptz NOT NULL DEFAULT now(),
     UNIQUE (project_id, name)
@@ -173,7 +174,7 @@ CREATE TABLE workspaces (
 
 -- Workspaces' files are many and small, so those that are sent together share one blob, a pack.
 CREATE TABLE packed_contents (
-    project_id text NOT NULL REFERENCES projects,
+    project_id text NOT NULL REFERENCES projects ON DELETE CASCADE,
     sha256     text NOT NULL,
     bytes      bigint NOT NULL,
     blob_id    bigint NOT NULL REFERENCES blobs ON DELETE CASCADE,
@@ -204,7 +205,7 @@ CREATE INDEX ON snapshot_blobs (blob_id);
 
 CREATE TABLE environments (
     id         text PRIMARY KEY,
-    project_id text NOT NULL REFERENCES projects,
+    project_id text NOT NULL REFERENCES projects ON DELETE CASCADE,
     name       text NOT NULL,
     version    integer NOT NULL,
     -- Null once deleted. The row stays, so that a version never means two things.
@@ -227,7 +228,7 @@ CREATE TABLE jobs (
     id               text PRIMARY KEY,
     -- Each kind's ids have their own prefix. Without it they sort by age.
     arrival          text GENERATED ALWAYS AS (split_part(id, '-', 2)) STORED,
-    project_id       text NOT NULL REFERENCES projects,
+    project_id       text NOT NULL REFERENCES projects ON DELETE CASCADE,
     cluster_id       text NOT NULL REFERENCES clusters,
     api_key_id       text NOT NULL REFERENCES api_keys,
     kind             text NOT NULL CHECK (kind IN ('fine_tune', 'command')),
@@ -341,7 +342,7 @@ CREATE INDEX ON artifacts (blob_id);
 
 CREATE TABLE models (
     id            text PRIMARY KEY,
-    project_id    text NOT NULL REFERENCES projects,
+    project_id    text NOT NULL REFERENCES projects ON DELETE CASCADE,
     cluster_id    text NOT NULL REFERENCES clusters,
     job_id        text REFERENCES jobs ON DELETE SET NULL,
     checkpoint_id text UNIQUE REFERENCES checkpoints ON DELETE CASCADE,
@@ -368,7 +369,7 @@ CREATE INDEX ON model_files (blob_id);
 
 -- An alias is its versions. The highest is in force, and a rollback removes that.
 CREATE TABLE model_aliases (
-    project_id text NOT NULL REFERENCES projects,
+    project_id text NOT NULL REFERENCES projects ON DELETE CASCADE,
     name       text NOT NULL,
     version    integer NOT NULL,
     model_id   text NOT NULL REFERENCES models ON DELETE CASCADE,
@@ -384,7 +385,7 @@ WHERE NOT EXISTS (SELECT FROM model_aliases WHERE project_id = a.project_id AND 
 -- One project's use of one base model on one cluster. Its replicas are attempts.
 CREATE TABLE deployments (
     id              text PRIMARY KEY,
-    project_id      text NOT NULL REFERENCES projects,
+    project_id      text NOT NULL REFERENCES projects ON DELETE CASCADE,
     cluster_id      text NOT NULL REFERENCES clusters,
     base_model      jsonb NOT NULL,
     serves          text NOT NULL CHECK (serves IN ('text', 'classes', 'images')),
@@ -425,22 +426,10 @@ CREATE FUNCTION requests_under_way(deployment text) RETURNS bigint STABLE
 RETURN (SELECT coalesce(sum(requests), 0) FROM deployment_loads
         WHERE deployment_id = deployment AND noted_at > now() - interval '3 seconds');
 
--- By name, so that it outlives the model.
-CREATE TABLE model_usage (
-    project_id    text NOT NULL REFERENCES projects,
-    day           date NOT NULL,
-    model         text NOT NULL,
-    requests      bigint NOT NULL,
-    input_tokens  bigint NOT NULL,
-    output_tokens bigint NOT NULL,
-    images        bigint NOT NULL,
-    PRIMARY KEY (project_id, day, model)
-);
-
 -- Also the record of GPU time, which is why an attempt outlives its job.
 CREATE TABLE attempts (
     id                text PRIMARY KEY,
-    project_id        text NOT NULL REFERENCES projects,
+    project_id        text NOT NULL REFERENCES projects ON DELETE CASCADE,
     cluster_id        text NOT NULL REFERENCES clusters,
     job_id            text REFERENCES jobs ON DELETE SET NULL,
     deployment_id     text REFERENCES deployments ON DELETE SET NULL,

@@ -121,7 +121,10 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         Action::AddCluster { name, projects, default } => {
             project_id(DEFAULT_PROJECT).await?;
             let cluster = database
-                .add_cluster(NewCluster { name, projects: Some(projects), is_default: default })
+                .add_cluster(
+                    Actor::Operator,
+                    NewCluster { name, projects: Some(projects), is_default: default },
+                )
                 .await?;
             println!("{}", cluster.token.context("a new cluster has a token")?.expose());
         }
@@ -130,6 +133,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             let shared_by = granted.filter(|_| yes).map(|names| [names, vec![project.clone()]].concat());
             database
                 .change_cluster(
+                    Actor::Operator,
                     &cluster,
                     ClusterChanges { grant: vec![project], shared_by, ..Default::default() },
                 )
@@ -139,6 +143,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             let shared_by = database.view_cluster(None, &cluster).await?.projects.filter(|_| yes);
             database
                 .change_cluster(
+                    Actor::Operator,
                     &cluster,
                     ClusterChanges { allow_own_code: Some(!off), shared_by, ..Default::default() },
                 )
@@ -146,20 +151,32 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
         }
         Action::RevokeCluster { cluster, project } => {
             database
-                .change_cluster(&cluster, ClusterChanges { revoke: vec![project], ..Default::default() })
+                .change_cluster(
+                    Actor::Operator,
+                    &cluster,
+                    ClusterChanges { revoke: vec![project], ..Default::default() },
+                )
                 .await?;
         }
         Action::Maintenance { cluster, reason, .. } => {
             database
-                .change_cluster(&cluster, ClusterChanges { maintenance: Some(reason), ..Default::default() })
+                .change_cluster(
+                    Actor::Operator,
+                    &cluster,
+                    ClusterChanges { maintenance: Some(reason), ..Default::default() },
+                )
                 .await?;
         }
         Action::ReadmitNode { cluster, node } => {
             database
-                .change_cluster(&cluster, ClusterChanges { readmit_nodes: vec![node], ..Default::default() })
+                .change_cluster(
+                    Actor::Operator,
+                    &cluster,
+                    ClusterChanges { readmit_nodes: vec![node], ..Default::default() },
+                )
                 .await?;
         }
-        Action::AbandonWork { cluster } => _ = database.abandon_work(&cluster).await?,
+        Action::AbandonWork { cluster } => _ = database.abandon_work(Actor::Operator, &cluster).await?,
         Action::SetLimits {
             project,
             max_priority,
@@ -180,10 +197,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
             println!(
                 "{}",
                 serde_json::to_string(
-                    &database
-                        .change_quota(tunery_service::audit::Actor::Operator, &project, &changes)
-                        .await?
-                        .quota
+                    &database.change_quota(Actor::Operator, &project, &changes).await?.quota
                 )?
             );
         }

@@ -74,7 +74,7 @@ pub struct ServeOptions {
     #[command(flatten)]
     pub database: DatabaseOptions,
     /// A folder (file:///path) or a bucket (s3://, gs://, az://), with an optional prefix.
-    #[arg(long, env = "TUNERY_STORAGE_URL")]
+    #[arg(long, env = "TUNERY_STORAGE_URL", hide_env_values = true)]
     pub storage_url: Option<Url>,
     /// Let a bucket client that has no keys use this machine's cloud role.
     #[arg(long, env = "TUNERY_STORAGE_INSTANCE_CREDENTIALS")]

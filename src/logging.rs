@@ -15,6 +15,8 @@ pub fn start(format: LogFormat, interactive: bool) {
     let terminal = std::io::stderr().is_terminal();
     let default = if interactive && terminal { "warn" } else { "info,sqlx=warn,object_store=warn" };
     let filter = EnvFilter::try_from_default_env().unwrap_or_else(|_| EnvFilter::new(default));
+    // It quotes what it cannot read of DATABASE_URL and .pgpass, passwords included.
+    let filter = filter.add_directive("sqlx_postgres::options=off".parse().expect("it is a directive"));
     let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(std::io::stderr);
     // Complaining that standard error is closed, on standard error, would panic.
     let logs = logs.log_internal_errors(false);

@@ -11,7 +11,7 @@ use anyhow::Context;
 use tokio::{net::TcpListener, sync::oneshot, task::JoinSet};
 use tokio_util::sync::CancellationToken;
 use tunery_protocol::secret::Secret;
-use tunery_service::{Database, Service, clusters::ClusterChanges};
+use tunery_service::{Database, Service, audit::Actor, clusters::ClusterChanges};
 use tunery_worker::{BackendKind, Profile, ServiceAccess, SiteConfig, Worker, cache::Cache};
 use url::Url;
 
@@ -90,7 +90,10 @@ async fn run_on(
         workers.push(Worker::new(config, access, stop.clone())?);
     }
     let as_default = ClusterChanges { is_default: Some(true), ..ClusterChanges::default() };
-    service.database.change_cluster(if options.slurm { "slurm" } else { "local" }, as_default).await?;
+    service
+        .database
+        .change_cluster(Actor::Operator, if options.slurm { "slurm" } else { "local" }, as_default)
+        .await?;
 
     let api = tokio::spawn(serve::serve(service.clone(), door, back_door, options.serve.peer_url.clone()));
     let (mut running, mut connections) = (JoinSet::new(), Vec::new());

@@ -9,7 +9,7 @@ import pytest
 from harness import process_tree, sites
 from harness.lessons import TINY
 from harness.scripted import held_stream, parrot, said
-from harness.serving import CHAT, await_usage, pin, question, text_of, usage
+from harness.serving import CHAT, await_usage, pin, question, served, text_of, usage
 from harness.waiting import until
 
 
@@ -111,5 +111,5 @@ def test_usage_is_the_sum_of_the_replies_by_project_and_model_across_a_restart(s
         assert ours.refusal(404, "POST", CHAT, json=question(other))["code"] == "model_not_found"
         for client, totals in expected.items():
             await_usage(client, totals)
-        assert {day["model"] for day in ours.every("/v1/usage/models", model=tuned)} == {tuned}
-        assert ours.every("/v1/usage/models", limit=1) == ours.every("/v1/usage/models")
+        assert {day["model"] for day in served(ours, model=tuned)} == {tuned}
+        assert served(ours, limit=1) == served(ours)

@@ -89,7 +89,7 @@ def test_a_project_can_neither_call_nor_see_what_is_anothers(scripted_hpc):
         await_usage(ours, {model: (2, 4, 2)})
         deployed = f"/v1/deployments/{deployment(ours)['id']}"
 
-        for listing in "models", "model_aliases", "deployments", "usage/models":
+        for listing in "models", "model_aliases", "deployments", "usage":
             assert ours.get(f"/v1/{listing}")["data"] and not theirs.get(f"/v1/{listing}")["data"]
         for method, path, body in [
             ("POST", CHAT, question(model)),

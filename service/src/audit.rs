@@ -100,6 +100,19 @@ pub(crate) async fn record<'a>(
     Ok(())
 }
 
+impl Caller {
+    /// Records a change to something of the caller's own project.
+    pub(crate) async fn audit(
+        &self,
+        tx: &mut crate::Transaction,
+        action: &'static str,
+        id: &str,
+        details: Value,
+    ) -> Result<()> {
+        record(&mut **tx, self, action, Target::in_project(&self.project_id, id), details).await
+    }
+}
+
 object_tag!(AuditEventTag = "audit_event");
 
 #[derive(Clone, Copy, Debug, Serialize, ToSchema, sqlx::Type)]

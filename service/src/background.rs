@@ -7,7 +7,8 @@ use crate::{Service, chores::Kind, integrations, webhooks};
 impl Service {
     /// Runs until `shutdown`. Work cut short is claimed again, by this process or another.
     pub async fn run_background(self) {
-        let runners = [Kind::FetchFile, Kind::ReadFile, Kind::AdmitJob].map(|kind| self.run_chores(kind));
+        let runners = [Kind::FetchFile, Kind::ReadFile, Kind::AdmitJob, Kind::DeleteProject]
+            .map(|kind| self.run_chores(kind));
         let upkeep = async {
             tokio::join!(self.changes.relay(self.db()), self.run_janitor(), self.watch_for_events())
         };

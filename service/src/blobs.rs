@@ -30,8 +30,12 @@ pub struct Download {
     pub body: ByteStream,
 }
 
+pub(crate) fn object_prefix(project_id: &str) -> String {
+    format!("projects/{project_id}/")
+}
+
 pub(crate) fn new_object_key(project_id: &str) -> String {
-    format!("projects/{project_id}/{}", new_id(""))
+    new_id(&object_prefix(project_id))
 }
 
 impl Service {

@@ -22,6 +22,7 @@ pub enum Kind {
     FetchFile,
     ReadFile,
     AdmitJob,
+    DeleteProject,
 }
 
 pub enum Status {
@@ -143,12 +144,14 @@ impl Service {
             )),
             Kind::FetchFile => self.fetch_file(id).await,
             Kind::ReadFile => self.read_file(id).await,
+            Kind::DeleteProject => self.erase_project(id).await,
             Kind::AdmitJob => self.admit_job(id).await,
         };
         let Err(Error::Refused(refusal)) = result else { return result };
         match chore.kind {
             Kind::FetchFile | Kind::ReadFile => self.reject_file(id, &refusal.message).await?,
             Kind::AdmitJob => self.reject_job(id, refusal).await?,
+            Kind::DeleteProject => return Err(anyhow::anyhow!(refusal.message).into()),
         }
         Ok(Status::Done)
     }

@@ -1,6 +1,7 @@
 //! Environments: named, versioned definitions, and what came of building them on each cluster.
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use sqlx::{FromRow, types::Json};
 use tunery_protocol::command::EnvironmentDefinition;
 use utoipa::{IntoParams, ToSchema};
@@ -169,6 +170,8 @@ impl Service {
         .bind(Json(&definition))
         .fetch_one(&mut *tx)
         .await?;
+        let details = json!({"name": name, "version": environment.version});
+        caller.audit(&mut tx, "environment.created", &environment.id, details).await?;
         tx.commit().await?;
         Ok(environment)
     }
@@ -230,6 +233,7 @@ impl Service {
         .fetch_one(&mut *tx)
         .await?;
         let id = newest.ok_or_else(|| no_such_environment(reference))?;
+        caller.audit(&mut tx, "environment.deleted", &id, json!({"reference": reference})).await?;
         tx.commit().await?;
         Ok(Deleted::new("environment", &id))
     }

@@ -82,10 +82,15 @@ pub(crate) fn on_constraint(name: &str, refusal: Error) -> impl FnOnce(sqlx::Err
 
 impl From<sqlx::Error> for Error {
     fn from(error: sqlx::Error) -> Self {
+        let constraint = error.as_database_error().and_then(|e| e.constraint());
+        let names_project = constraint.is_some_and(|name| name.ends_with("_project_id_fkey"));
         // PostgreSQL's text and jsonb cannot hold NUL. Catching that here covers every field there is.
         match error.as_database_error().and_then(|e| e.code()).as_deref() {
             Some("22021" | "22P05") => {
                 Self::invalid("invalid_value", "The request contains a NUL character; remove it.")
+            }
+            Some("23503") if names_project => {
+                Self::not_found("project_not_found", "The project has been deleted.")
             }
             _ => Self::Internal(error.into()),
         }

@@ -29,14 +29,7 @@ impl Service {
         sqlx::query(
             "WITH unused AS (
                  DELETE FROM blobs b WHERE offered_at < now() - $1
-                     AND NOT EXISTS (SELECT FROM files WHERE blob_id = b.id)
-                     AND NOT EXISTS (SELECT FROM files WHERE records_blob_id = b.id)
-                     AND NOT EXISTS (SELECT FROM files WHERE images_blob_id = b.id)
-                     AND NOT EXISTS (SELECT FROM job_inputs WHERE blob_id = b.id)
-                     AND NOT EXISTS (SELECT FROM checkpoint_files WHERE blob_id = b.id)
-                     AND NOT EXISTS (SELECT FROM artifacts WHERE blob_id = b.id)
-                     AND NOT EXISTS (SELECT FROM snapshot_blobs WHERE blob_id = b.id)
-                     AND NOT EXISTS (SELECT FROM model_files WHERE blob_id = b.id)
+                     AND NOT EXISTS (SELECT FROM blob_uses WHERE blob_id = b.id)
                      AND NOT EXISTS (SELECT FROM checkpoints WHERE cluster_id IS NOT NULL AND uploading
                                      AND manifest->'files' @> jsonb_build_array(jsonb_build_object('sha256', b.sha256)))
                  RETURNING object_key)
@@ -45,7 +38,15 @@ impl Service {
         .bind(self.settings.blob_grace)
         .execute(self.db())
         .await?;
+        self.note_storage_levels().await?;
         self.take_out_garbage().await
+    }
+
+    pub(crate) async fn remove_object(&self, key: &str, multipart_id: Option<&str>) -> Result<()> {
+        if let Some(multipart_id) = multipart_id {
+            self.storage.abort_direct_upload(key, multipart_id).await?;
+        }
+        self.storage.delete(key).await
     }
 
     async fn take_out_garbage(&self) -> Result<()> {
@@ -54,10 +55,7 @@ impl Service {
                 .fetch_all(self.db())
                 .await?;
         for (key, multipart_id) in garbage {
-            if let Some(multipart_id) = multipart_id {
-                self.storage.abort_direct_upload(&key, &multipart_id).await?;
-            }
-            self.storage.delete(&key).await?;
+            self.remove_object(&key, multipart_id.as_deref()).await?;
             sqlx::query("DELETE FROM garbage WHERE object_key = $1").bind(key).execute(self.db()).await?;
         }
         Ok(())

@@ -40,13 +40,14 @@ def jsonl(records):
 
 
 class Client:
-    def __init__(self, url, key):
+    def __init__(self, url, key, verify=True):
         self.url, self.key = url, key
         self.http = httpx2.Client(
             base_url=url,
             headers={"Authorization": f"Bearer {key}"},
             timeout=300,
             trust_env=False,
+            verify=verify,
             event_hooks={"response": [check_against_openapi]},
         )
         self.openai = openai.OpenAI(base_url=f"{url}/v1", api_key=key, http_client=self.http, max_retries=0)

@@ -4,6 +4,7 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from datetime import date, timedelta
 
 from harness.lessons import TINY
 from harness.waiting import until
@@ -56,10 +57,17 @@ def pin(client, count=1, **settings):
     return settled(client, count)
 
 
+def served(client, **filters):
+    days = client.every(
+        "/v1/usage", group_by="day,model", start_date=str(date.today() - timedelta(2)), **filters
+    )
+    return [day for day in days if day["model"]]
+
+
 def usage(client, **filters):
     """Requests, input tokens and output tokens by model, over all days."""
     totals = {}
-    for day in client.every("/v1/usage/models", **filters):
+    for day in served(client, **filters):
         before = totals.get(day["model"], (0, 0, 0))
         more = day["requests"], day["input_tokens"], day["output_tokens"]
         totals[day["model"]] = tuple(map(sum, zip(before, more, strict=True)))

@@ -47,8 +47,11 @@ class Process:
         until(self.output, lambda text: re.search(pattern, text) or self._process.poll() is not None, timeout)
         assert re.search(pattern, self.output()), self.output()
 
+    def send(self, number):
+        self._process.send_signal(number)
+
     def stop(self, how=signal.SIGTERM):
-        self._process.send_signal(how)
+        self.send(how)
         return self._process.wait(timeout=90)
 
     def __enter__(self):

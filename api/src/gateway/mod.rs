@@ -94,7 +94,7 @@ impl Gateway {
                 None => Box::pin(service.await_route(caller, model, modality, deadline)).await?,
             };
             let (asked_at, first) = (Instant::now(), renewals == RENEWALS);
-            let cause = match self.ask_any(&route, &question).await {
+            let cause = match self.ask_any(caller, &route, &question).await {
                 Ok(answer) => return Ok(answer),
                 Err(Failure::Final(error)) => return Err(error.into()),
                 Err(Failure::Passing(cause)) => cause,
@@ -116,11 +116,16 @@ impl Gateway {
     }
 
     /// Tries each replica once. Only if none has room does the caller get a 429.
-    async fn ask_any(&self, route: &Route, question: &Question<'_>) -> Result<Response, Failure> {
+    async fn ask_any(
+        &self,
+        caller: &Caller,
+        route: &Route,
+        question: &Question<'_>,
+    ) -> Result<Response, Failure> {
         let (mut refusal, mut failure) = (None, None);
         for (replica, link) in self.links.in_order_of_choice(route) {
             let call = Call::new(&self.links, replica, link);
-            match self.ask(call, route, question).await {
+            match self.ask(call, caller, route, question).await {
                 Ok(full) if full.status() == StatusCode::TOO_MANY_REQUESTS => refusal = Some(full),
                 Err(passing @ Failure::Passing(_)) => failure = Some(passing),
                 settled => return settled,
@@ -129,8 +134,14 @@ impl Gateway {
         refusal.ok_or_else(|| failure.expect("a route has a replica"))
     }
 
-    async fn ask(&self, call: Call<'_>, route: &Route, question: &Question<'_>) -> Result<Response, Failure> {
-        let (mut ticket, adapter) = (route.ticket(), route.model.adapter.as_ref());
+    async fn ask(
+        &self,
+        call: Call<'_>,
+        caller: &Caller,
+        route: &Route,
+        question: &Question<'_>,
+    ) -> Result<Response, Failure> {
+        let (mut ticket, adapter) = (route.ticket(caller), route.model.adapter.as_ref());
         let send = || {
             let mut request = call.request(Method::POST).header(header::CONTENT_TYPE, "application/json");
             if let Some(adapter) = adapter {

@@ -33,10 +33,7 @@ async fn register(
     admin: InstanceAdmin,
     Json(new): Json<NewCluster>,
 ) -> Result<Json<ClusterView>> {
-    tunery_service::audit::Actor::Caller(&admin).require_to_last(None)?;
-    let cluster = service.database.add_cluster(new).await?;
-    tracing::info!(cluster = cluster.name, by = admin.key_id, "registered a cluster");
-    Ok(Json(cluster))
+    Ok(Json(service.database.add_cluster((&*admin).into(), new).await?))
 }
 
 /// Retrieve a cluster, by id or name.
@@ -49,7 +46,7 @@ async fn retrieve(
     Ok(Json(service.database.view_cluster(Some(&caller), &id).await?))
 }
 
-/// Grant a cluster, begin or end its maintenance, or readmit its nodes.
+/// Grant a cluster, price it, begin or end its maintenance, or readmit its nodes.
 #[utoipa::path(post, path = "/v1/clusters/{id}", responses((status = OK, body = ClusterView)))]
 async fn change(
     State(service): State<Service>,
@@ -57,8 +54,7 @@ async fn change(
     Path(id): Path<String>,
     Json(changes): Json<ClusterChanges>,
 ) -> Result<Json<ClusterView>> {
-    tracing::info!(cluster = id, ?changes, by = admin.key_id, "changing a cluster");
-    Ok(Json(service.database.change_cluster(&id, changes).await?))
+    Ok(Json(service.database.change_cluster((&*admin).into(), &id, changes).await?))
 }
 
 /// End the attempts of a cluster whose worker and work folder are gone for good. Its jobs go on from object storage.
@@ -68,8 +64,7 @@ async fn abandon_work(
     admin: InstanceAdmin,
     Path(id): Path<String>,
 ) -> Result<Json<ClusterView>> {
-    tracing::warn!(cluster = id, by = admin.key_id, "abandoning a cluster's work");
-    Ok(Json(service.database.abandon_work(&id).await?))
+    Ok(Json(service.database.abandon_work((&*admin).into(), &id).await?))
 }
 
 /// Give a cluster a new token, which is never shown again. Earlier ones work until the overlap is over.

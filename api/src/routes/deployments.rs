@@ -1,10 +1,7 @@
 use axum::extract::State;
 use tunery_service::{
     Service,
-    serving::{
-        deployments::{Deployment, DeploymentSettings, ReplicaLog},
-        usage::{ModelUsage, UsageFilter},
-    },
+    serving::deployments::{Deployment, DeploymentSettings, ReplicaLog},
     wire::{Deleted, Page, PageQuery},
 };
 use utoipa_axum::routes;
@@ -20,7 +17,6 @@ pub fn routes() -> Routes {
         .routes(routes!(list, create))
         .routes(routes!(retrieve, change, delete))
         .routes(routes!(logs))
-        .routes(routes!(usage))
 }
 
 /// List the deployments, with their replicas.
@@ -83,15 +79,4 @@ async fn logs(
     Query(page): Query<PageQuery>,
 ) -> Result<Json<Page<ReplicaLog>>> {
     Ok(Json(service.list_replica_logs(&caller, &id, &page).await?))
-}
-
-/// List the requests, tokens and images that each model has served, by day.
-#[utoipa::path(get, path = "/v1/usage/models", params(PageQuery, UsageFilter), responses((status = OK, body = Page<ModelUsage>)))]
-async fn usage(
-    State(service): State<Service>,
-    caller: Viewer,
-    Query(filter): Query<UsageFilter>,
-    Query(page): Query<PageQuery>,
-) -> Result<Json<Page<ModelUsage>>> {
-    Ok(Json(service.list_model_usage(&caller, &filter, &page).await?))
 }

@@ -31,6 +31,8 @@ pub struct Project {
     pub quota: Quota,
     /// Allocated time in this calendar month, in UTC.
     pub gpu_hours_this_month: f64,
+    /// It goes once its jobs and replicas have stopped.
+    pub deleting: bool,
     pub created_at: Timestamp,
 }
 

@@ -1,5 +1,6 @@
 //! The end of an attempt, and what follows for its job, in one transaction.
 
+use serde_json::json;
 use std::time::Duration;
 
 use tunery_protocol::{
@@ -13,6 +14,7 @@ use super::{
 };
 use crate::{
     Database, Error, Result, Service, Transaction,
+    audit::{self, Actor, Target},
     blobs::{Blob, StoredFiles},
     changes::{self, Topic},
     clusters::{self, Cluster, ClusterView, Worker},
@@ -96,7 +98,7 @@ impl Database {
     }
 
     /// For a cluster whose worker and work folder are gone for good. Its jobs go on from object storage.
-    pub async fn abandon_work(&self, id_or_name: &str) -> Result<ClusterView> {
+    pub async fn abandon_work(&self, actor: Actor<'_>, id_or_name: &str) -> Result<ClusterView> {
         let ClusterView { id, name, last_seen_at, .. } = self.view_cluster(None, id_or_name).await?;
         if Cluster::load(&self.0, &id).await?.condition.silence(&name).is_none() {
             return Err(Error::conflict(
@@ -104,6 +106,15 @@ impl Database {
                 "The cluster's worker is in touch, and can end its own attempts.",
             ));
         }
+        // First, since what follows takes many transactions.
+        audit::record(
+            &self.0,
+            actor,
+            "cluster.work_abandoned",
+            Target::of_instance(&id),
+            json!({"name": name}),
+        )
+        .await?;
         let jobs: Vec<String> =
             sqlx::query_scalar("SELECT DISTINCT job_id FROM checkpoints WHERE cluster_id = $1")
                 .bind(&id)

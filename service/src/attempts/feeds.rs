@@ -110,6 +110,9 @@ impl Service {
             }
             job.record(&mut tx, attempt.number, digest.entries).await?;
             self.bound_volume(&mut tx, &job).await?;
+            if digest.last_step.is_some() {
+                crate::usage::count_trained_tokens(&mut tx, &job.id).await?;
+            }
         }
         sqlx::query(
             "UPDATE attempts SET offsets = $2, address = coalesce($3, address),

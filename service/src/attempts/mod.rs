@@ -118,8 +118,9 @@ pub(crate) async fn queue(tx: &mut Transaction, new: NewAttempt<'_>) -> Result<S
     let id = new_id("attempt-");
     sqlx::query(
         "INSERT INTO attempts (id, project_id, cluster_id, job_id, deployment_id, kind, state, work, resources, detail,
-                               gpus, priority, not_before, number)
-         SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, now() + $13, coalesce(max(number), 0) + 1
+                               gpus, priority, not_before, number, user_id)
+         SELECT $1, $2, $3, $4, $5, $6, $7, $8, $9, $10, $11, $12, now() + $13, coalesce(max(number), 0) + 1,
+             (SELECT user_id FROM jobs WHERE id = $4)
          FROM attempts WHERE job_id = $4 OR deployment_id = $5",
     )
     .bind(&id)

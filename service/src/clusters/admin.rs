@@ -1,6 +1,7 @@
 //! Registering clusters, granting them, and taking them out of service.
 
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
 use tunery_protocol::{content::Sha256, secret::Secret};
 use utoipa::ToSchema;
 
@@ -8,6 +9,7 @@ use super::{ClusterView, sharing::Sharing};
 use crate::{
     Database, Error, Result,
     access::DEFAULT_PROJECT,
+    audit::{self, Actor, Target},
     changes::{self, Topic},
     error::on_constraint,
     text,
@@ -27,7 +29,7 @@ pub struct NewCluster {
 }
 
 /// What is left out stays as it is.
-#[derive(Debug, Default, Deserialize, ToSchema)]
+#[derive(Debug, Default, Serialize, Deserialize, ToSchema)]
 #[serde(default, deny_unknown_fields)]
 pub struct ClusterChanges {
     /// Projects, by id or name.
@@ -36,8 +38,11 @@ pub struct ClusterChanges {
     pub revoke: Vec<String>,
     pub is_default: Option<bool>,
     /// A reason stops new submissions, and `null` allows them again. No job fails.
-    #[serde(deserialize_with = "nullable")]
+    #[serde(deserialize_with = "nullable", skip_serializing_if = "Option::is_none")]
     pub maintenance: Option<Option<String>>,
+    /// In any currency, from the start of today in UTC. `null` takes the price away.
+    #[serde(deserialize_with = "nullable", skip_serializing_if = "Option::is_none")]
+    pub price_per_gpu_hour: Option<Option<f64>>,
     /// Nodes that failed a health check and may be used again at once.
     pub readmit_nodes: Vec<String>,
     /// Turning it off refuses new command jobs. Those that exist go on.
@@ -49,7 +54,8 @@ pub struct ClusterChanges {
 
 impl Database {
     /// The answer holds the worker's token, this once.
-    pub async fn add_cluster(&self, new: NewCluster) -> Result<ClusterView> {
+    pub async fn add_cluster(&self, actor: Actor<'_>, new: NewCluster) -> Result<ClusterView> {
+        actor.require_to_last(None)?;
         text::check_name("name", &new.name)?;
         let grant = new.projects.unwrap_or_else(|| vec![DEFAULT_PROJECT.into()]);
         // Looked up first, so that a mistake leaves no cluster behind whose token nobody has seen.
@@ -59,15 +65,25 @@ impl Database {
             "name_taken",
             format!("A cluster named {} exists. Choose another name.", new.name),
         );
+        let mut tx = self.0.begin().await?;
         sqlx::query("INSERT INTO clusters (id, name, token_sha256, embedded) VALUES ($1, $2, $3, false)")
             .bind(&id)
             .bind(&new.name)
             .bind(Sha256::of(token.expose()))
-            .execute(&self.0)
+            .execute(&mut *tx)
             .await
             .map_err(on_constraint("cluster_name_is_unique", taken.about("name")))?;
+        audit::record(
+            &mut *tx,
+            actor,
+            "cluster.created",
+            Target::of_instance(&id),
+            json!({"name": new.name}),
+        )
+        .await?;
+        tx.commit().await?;
         let changes = ClusterChanges { grant, is_default: Some(new.is_default), ..ClusterChanges::default() };
-        Ok(ClusterView { token: Some(token), ..self.change_cluster(&id, changes).await? })
+        Ok(ClusterView { token: Some(token), ..self.change_cluster(actor, &id, changes).await? })
     }
 
     /// Registers a cluster that `tuneryd up` runs, or gives it a fresh token and a free lease.
@@ -89,7 +105,12 @@ impl Database {
         Ok(token)
     }
 
-    pub async fn change_cluster(&self, id_or_name: &str, changes: ClusterChanges) -> Result<ClusterView> {
+    pub async fn change_cluster(
+        &self,
+        actor: Actor<'_>,
+        id_or_name: &str,
+        changes: ClusterChanges,
+    ) -> Result<ClusterView> {
         let id = self.view_cluster(None, id_or_name).await?.id;
         if let Some(Some(reason)) = &changes.maintenance {
             text::check_length("maintenance", reason, 500)?;
@@ -104,6 +125,10 @@ impl Database {
         };
         let mut tx = self.0.begin().await?;
         let before = Sharing::lock(&mut tx, &id).await?;
+        audit::record(&mut *tx, actor, "cluster.changed", Target::of_instance(&id), json!(changes)).await?;
+        if let Some(price) = changes.price_per_gpu_hour {
+            crate::usage::set_price(&mut tx, &id, price).await?;
+        }
         for (statement, names) in [
             (
                 "INSERT INTO cluster_grants SELECT DISTINCT $1, unnest($2::text[]) ON CONFLICT DO NOTHING",

@@ -42,6 +42,7 @@ pub struct ClusterView {
     pub excluded_nodes: Vec<ExcludedNode>,
     pub running_jobs: i64,
     pub queued_jobs: i64,
+    pub price_per_gpu_hour: Option<f64>,
     /// The projects that it is granted to. Shown to instance admins.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub projects: Option<Vec<String>>,
@@ -85,6 +86,7 @@ struct Row {
     running_jobs: i64,
     queued_jobs: i64,
     held_gpus: i64,
+    price_per_gpu_hour: Option<f64>,
     projects: Option<Vec<String>>,
 }
 
@@ -121,6 +123,7 @@ impl From<Row> for ClusterView {
             excluded_nodes: row.excluded_nodes.0,
             running_jobs: row.running_jobs,
             queued_jobs: row.queued_jobs,
+            price_per_gpu_hour: row.price_per_gpu_hour,
             projects: row.projects,
             token: None,
         }
@@ -150,6 +153,7 @@ impl Database {
     ) -> Result<Vec<ClusterView>> {
         let rows: Vec<Row> = sqlx::query_as(
             "SELECT c.*, nullif(inventory->'trouble', 'null') AS trouble, load.*,
+                 gpu_price(c.id, today()) AS price_per_gpu_hour,
                  (SELECT coalesce(jsonb_agg(jsonb_build_object('name', n.name, 'reason', reason,
                           'until', extract(epoch FROM excluded_until)::bigint) ORDER BY n.name), '[]')
                   FROM unhealthy_nodes n WHERE cluster_id = c.id AND excluded_until > now()) AS excluded_nodes,

@@ -4,7 +4,7 @@ use futures::{StreamExt, TryStreamExt};
 use object_store::GetOptions;
 use reqwest::Response;
 use serde::{Deserialize, Serialize};
-use url::Url;
+use url::{Position, Url};
 use utoipa::ToSchema;
 
 use super::{File, FileInfo, Purpose, Source, hub_dataset::HubDataset, origin::Origin};
@@ -48,6 +48,18 @@ pub(crate) enum Import {
         paths: Vec<String>,
         secret: Option<String>,
     },
+}
+
+impl Import {
+    /// Without the login and the query, which may be credentials.
+    pub fn place(&self) -> String {
+        match self {
+            Self::Web { url, .. } | Self::Bucket { url } => {
+                format!("{}://{}", url.scheme(), &url[Position::BeforeHost..Position::AfterPath])
+            }
+            Self::Hub { dataset, revision, .. } => format!("{dataset}@{revision}"),
+        }
+    }
 }
 
 impl Service {

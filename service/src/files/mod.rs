@@ -12,6 +12,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use sqlx::{FromRow, PgExecutor, types::Json};
 use tunery_datasets::{Mapping, Report};
 use tunery_protocol::content::Sha256;
@@ -26,6 +27,7 @@ use crate::{
     changes::Topic,
     chores,
     error::on_constraint,
+    limits::storage::{Room, require_within_quota},
     text, webhooks,
     wire::{Deleted, Page, PageQuery, Timestamp, new_id, object_tag},
 };
@@ -227,7 +229,8 @@ impl Service {
         caller: &Caller,
         body: impl Stream<Item = Result<Bytes>>,
     ) -> Result<Blob> {
-        self.store_blob(&caller.project_id, self.within_file_limit(body)).await
+        let room = Room::of(self.db(), &caller.project_id).await?;
+        self.store_blob(&caller.project_id, room.watch(self.within_file_limit(body))).await
     }
 
     pub async fn create_file(&self, caller: &Caller, info: &FileInfo, blob: &Blob) -> Result<File> {
@@ -253,7 +256,14 @@ impl Service {
     ) -> Result<File> {
         info.check()?;
         let mut tx = self.db().begin().await?;
+        let from = match &source {
+            Source::Pending { origin: Origin::Import(import), .. } => Some(import.place()),
+            _ => None,
+        };
         let id = insert(&mut tx, &caller.project_id, info, source, mapping).await?;
+        let details = json!({"filename": info.filename, "purpose": info.purpose, "imported_from": from});
+        caller.audit(&mut tx, "file.created", &id, details).await?;
+        require_within_quota(&mut tx, &caller.project_id).await?;
         tx.commit().await?;
         self.settled_file(caller, &id).await
     }
@@ -316,17 +326,21 @@ impl Service {
         let in_use = format!(
             "A job that has not ended needs {id}. Wait for the job or cancel it, then delete the file."
         );
-        let deleted = sqlx::query(
-            "WITH file AS (DELETE FROM files WHERE project_id = $1 AND id = $2 RETURNING id),
+        let mut tx = self.db().begin().await?;
+        let filename: String = sqlx::query_scalar(
+            "WITH file AS (DELETE FROM files WHERE project_id = $1 AND id = $2 RETURNING id, filename),
                   chores AS (DELETE FROM chores WHERE subject_id IN (SELECT id FROM file))
-             SELECT FROM file",
+             SELECT filename FROM file",
         )
         .bind(&caller.project_id)
         .bind(id)
-        .execute(self.db())
+        .fetch_optional(&mut *tx)
         .await
-        .map_err(on_constraint("file_is_in_use", Error::conflict("file_in_use", in_use)))?;
-        if deleted.rows_affected() == 0 { Err(no_such_file(id)) } else { Ok(Deleted::new("file", id)) }
+        .map_err(on_constraint("file_is_in_use", Error::conflict("file_in_use", in_use)))?
+        .ok_or_else(|| no_such_file(id))?;
+        caller.audit(&mut tx, "file.deleted", id, json!({"filename": filename})).await?;
+        tx.commit().await?;
+        Ok(Deleted::new("file", id))
     }
 
     pub fn check_file_size(&self, bytes: u64) -> Result<()> {

@@ -9,6 +9,7 @@ use super::{FileRow, imports::Import};
 use crate::{
     Error, Result, Service,
     chores::{self, Status},
+    limits::storage::{Room, require_within_quota},
 };
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -28,7 +29,8 @@ impl Service {
         };
         let (key, content) = match &origin.0 {
             Origin::Import(import) => {
-                self.store_object(&project_id, self.download(&project_id, import).await?).await?
+                let room = Room::of(self.db(), &project_id).await?;
+                self.store_object(&project_id, room.watch(self.download(&project_id, import).await?)).await?
             }
             Origin::Parts { object_keys, md5: expected } => {
                 let mut md5 = expected.as_ref().map(|_| Md5::new());
@@ -68,6 +70,10 @@ impl Service {
         .await?;
         if updated.rows_affected() == 1 {
             chores::enqueue(&mut tx, chores::Kind::ReadFile, id).await?;
+            // An upload had its bytes set aside when it began.
+            if matches!(origin.0, Origin::Import(_)) {
+                require_within_quota(&mut tx, &project_id).await?;
+            }
             tx.commit().await?;
         }
         Ok(Status::Done)

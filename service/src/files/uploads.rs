@@ -5,6 +5,7 @@ use std::collections::{HashMap, HashSet};
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use sqlx::{FromRow, PgExecutor};
 use utoipa::ToSchema;
 
@@ -13,6 +14,7 @@ use crate::{
     Error, Result, Service, Transaction,
     access::Caller,
     blobs::{keep_object, new_object_key},
+    limits::storage::{Room, require_within_quota},
     wire::{Timestamp, new_id, object_tag},
 };
 
@@ -154,12 +156,13 @@ impl Service {
         if !S3_PART_BYTES.contains(&part_bytes) || new.bytes.div_ceil(part_bytes) > S3_MAX_PARTS {
             return Err(Error::invalid_value("part_bytes", "S3 takes up to 10,000 parts of 5 MiB to 5 GiB"));
         }
+        Room::of(self.db(), &caller.project_id).await?.admit(new.bytes)?;
         let key = new.direct.then(|| new_object_key(&caller.project_id));
         let multipart_id = match &key {
             Some(key) => Some(self.storage.begin_direct_upload(key).await?),
             None => None,
         };
-        let id = new_id("upload_");
+        let (id, mut tx) = (new_id("upload_"), self.db().begin().await?);
         sqlx::query(
             "INSERT INTO uploads (id, project_id, filename, purpose, bytes, status, object_key, multipart_id,
                                   part_bytes, file_expires_after, expires_at)
@@ -175,8 +178,13 @@ impl Service {
         .bind(new.direct.then_some(part_bytes as i64))
         .bind(expires_after_seconds.map(|seconds| seconds as i32))
         .bind(self.settings.upload_idle)
-        .execute(self.db())
+        .execute(&mut *tx)
         .await?;
+        caller
+            .audit(&mut tx, "upload.created", &id, json!({"filename": info.filename, "bytes": new.bytes}))
+            .await?;
+        require_within_quota(&mut tx, &caller.project_id).await?;
+        tx.commit().await?;
         self.get_upload(caller, &id).await
     }
 
@@ -224,7 +232,14 @@ impl Service {
                 chunk
             }
         });
-        let (key, content) = self.store_object(&caller.project_id, body).await?;
+        // Parts that were sent twice can add up to more than was set aside.
+        let sent = sqlx::query_scalar(
+            "SELECT coalesce(sum(bytes), 0)::bigint FROM upload_parts WHERE upload_id = $1",
+        );
+        let sent: i64 = sent.bind(id).fetch_one(self.db()).await?;
+        let quota =
+            Room::of(self.db(), &caller.project_id).await?.with_reserved((row.upload.bytes - sent).max(0));
+        let (key, content) = self.store_object(&caller.project_id, quota.watch(body)).await?;
 
         // If the upload closed meanwhile, the row still goes in, so that the janitor finds the object.
         let mut tx = self.db().begin().await?;
@@ -269,6 +284,8 @@ impl Service {
                 bytes: row.upload.bytes as u64,
             };
             let file_id = super::insert(&mut tx, &caller.project_id, &info, source, None).await?;
+            let details = json!({"filename": info.filename, "purpose": info.purpose, "upload_id": id});
+            caller.audit(&mut tx, "file.created", &file_id, details).await?;
             sqlx::query(
                 "UPDATE uploads SET status = 'completed', file_id = $2, multipart_id = NULL WHERE id = $1",
             )
@@ -327,6 +344,7 @@ impl Service {
         let row = self.touch_upload(&mut *tx, caller, id).await?;
         if row.upload.status != UploadStatus::Cancelled {
             row.require_pending()?;
+            caller.audit(&mut tx, "upload.cancelled", id, json!({"filename": row.upload.filename})).await?;
         }
         sqlx::query("UPDATE uploads SET status = 'cancelled' WHERE id = $1")
             .bind(id)

@@ -1,5 +1,6 @@
 //! What users can do to a job: cancel, pause, resume, change and delete it.
 
+use serde_json::json;
 use std::time::Duration;
 
 use serde::Deserialize;
@@ -53,6 +54,11 @@ impl JobRow {
         Ok(())
     }
 
+    pub(crate) async fn cancel(&mut self, tx: &mut Transaction, detail: &str) -> Result<()> {
+        self.finish(tx, JobStatus::Cancelled, detail).await?;
+        attempts::stop_for_job(tx, &self.id, StopRequest::Cancel, None).await
+    }
+
     async fn has_live_attempt(&self, tx: &mut Transaction) -> Result<bool> {
         let live = sqlx::query("SELECT FROM attempts WHERE job_id = $1 AND state <> 'ended'").bind(&self.id);
         Ok(live.fetch_optional(&mut **tx).await?.is_some())
@@ -94,8 +100,8 @@ impl Service {
         let (mut tx, mut job) = self.lock_job(caller, id).await?;
         if job.status != JobStatus::Cancelled {
             job.require_live("cancel")?;
-            job.finish(&mut tx, JobStatus::Cancelled, "Cancelled on request.").await?;
-            attempts::stop_for_job(&mut tx, id, StopRequest::Cancel, None).await?;
+            job.cancel(&mut tx, "Cancelled on request.").await?;
+            caller.audit(&mut tx, "job.cancelled", id, json!({})).await?;
         }
         tx.commit().await?;
         self.get_job(caller, id).await
@@ -109,6 +115,7 @@ impl Service {
         if job.paused_by != Some(Cause::Pause) {
             job.set_status(&mut tx, JobStatus::Paused, Some(Cause::Pause)).await?;
             job.note(&mut tx, Level::Info, "Paused on request.").await?;
+            caller.audit(&mut tx, "job.paused", id, json!({})).await?;
             attempts::stop_for_job(&mut tx, id, StopRequest::Suspend, Some(Cause::Pause)).await?;
         }
         tx.commit().await?;
@@ -160,6 +167,8 @@ impl Service {
                 )
                 .await?;
                 job.note(&mut tx, Level::Info, "Resumed on request.").await?;
+                let details = json!({"cluster_id": job.cluster_id, "compute": job.resources});
+                caller.audit(&mut tx, "job.resumed", id, details).await?;
                 if !job.has_live_attempt(&mut tx).await? && !job.awaits_admission(&mut tx).await? {
                     job.queue_next(&mut tx, Duration::ZERO).await?;
                 }
@@ -201,6 +210,9 @@ impl Service {
             job.place(&mut tx, &cluster, job.resources.clone(), priority).await?;
             job.note(&mut tx, Level::Info, &format!("The priority is now {priority}.")).await?;
         }
+        caller
+            .audit(&mut tx, "job.changed", id, json!({"name": changes.name, "priority": changes.priority}))
+            .await?;
         tx.commit().await?;
         self.get_job(caller, id).await
     }
@@ -218,6 +230,7 @@ impl Service {
             sqlx::query_scalar("SELECT id FROM models WHERE job_id = $1 AND checkpoint_id IS NOT NULL");
         let checkpoints: Vec<String> = checkpoints.bind(id).fetch_all(&mut *tx).await?;
         crate::models::aliases::require_none_for(&mut tx, &checkpoints).await?;
+        caller.audit(&mut tx, "job.deleted", id, json!({})).await?;
         for statement in [
             "UPDATE attempts SET script = NULL, message = NULL, detail = NULL WHERE job_id = $1",
             "DELETE FROM chores WHERE subject_id = $1",

@@ -1,5 +1,6 @@
 //! Creating a job exactly once, however often the request is sent.
 
+use serde_json::json;
 use std::{collections::BTreeMap, time::Duration};
 
 use chrono::{DateTime, Utc};
@@ -12,7 +13,8 @@ use tunery_protocol::{
 
 use super::{JobRow, Spec, request::Compute};
 use crate::{
-    Error, Result, Service, Transaction, access::Caller, clusters::Cluster, quotas::Quota, text, wire::new_id,
+    Error, Result, Service, Transaction, access::Caller, clusters::Cluster, limits::storage::Room,
+    quotas::Quota, text, wire::new_id,
 };
 
 /// Longer than the OpenAI client takes to time out and retry twice.
@@ -109,6 +111,10 @@ impl Submission<'_> {
         .bind(status.detail()).bind(&self.caller.user_id)
         .fetch_one(&mut **tx)
         .await?;
+        // A command and its variables stay out: users paste tokens into them, and an event is kept for good.
+        let details =
+            json!({"cluster": place.cluster.name, "compute": place.resources, "priority": place.priority});
+        self.caller.audit(tx, "job.created", &job.id, details).await?;
         tracing::info!(job = job.id, cluster = place.cluster.name, "creating a job");
         Ok(job)
     }
@@ -148,6 +154,7 @@ impl Service {
         let priority = compute.priority.unwrap_or_default();
         let resources = cluster.fit(compute.resources(Resources::default())?, priority)?;
         Quota::load(self.db(), &caller.project_id).await?.admit(&resources, priority)?;
+        Room::of(self.db(), &caller.project_id).await?.admit(0)?;
         Ok(Place { cluster, priority, resources })
     }
 }

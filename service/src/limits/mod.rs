@@ -1,6 +1,7 @@
 //! Bounds that keep one client or one job from taking what all share. `docs/limits.md` describes them.
 
 pub mod rates;
+pub(crate) mod storage;
 mod streams;
 mod volume;
 

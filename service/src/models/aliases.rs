@@ -1,6 +1,7 @@
 //! Names such as `support:prod`, which point at a model and can be moved and rolled back.
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use sqlx::{FromRow, PgExecutor};
 use tunery_protocol::site::is_plain_name;
 use utoipa::ToSchema;
@@ -159,6 +160,7 @@ impl Service {
         .execute(&mut *tx)
         .await
         .map_err(on_constraint("model_aliases_model_id_fkey", no_such_model(model)))?;
+        caller.audit(&mut tx, "model_alias.set", name, json!({"model": target.id})).await?;
         self.commit_rerouting(tx).await?;
         self.get_alias(caller, name).await
     }
@@ -203,13 +205,16 @@ impl Service {
         .bind(name)
         .execute(&mut *tx)
         .await?;
+        let details = json!({"from": current.model, "model": current.previous.first()});
+        caller.audit(&mut tx, "model_alias.rolled_back", name, details).await?;
         self.commit_rerouting(tx).await?;
         self.get_alias(caller, name).await
     }
 
     pub async fn delete_alias(&self, caller: &Caller, name: &str) -> Result<Deleted> {
         let (mut tx, current) = self.lock_alias(caller, name).await?;
-        current.ok_or_else(|| no_such_alias(name))?;
+        let current = current.ok_or_else(|| no_such_alias(name))?;
+        caller.audit(&mut tx, "model_alias.deleted", name, json!({"model": current.model})).await?;
         sqlx::query("DELETE FROM model_aliases WHERE project_id = $1 AND name = $2")
             .bind(&caller.project_id)
             .bind(name)

@@ -1,6 +1,7 @@
 //! Listing, showing and deleting models.
 
 use serde::Serialize;
+use serde_json::json;
 use sqlx::FromRow;
 use tunery_protocol::{
     fine_tune::{Lora, MethodType},
@@ -140,6 +141,7 @@ impl Service {
                 .fetch_all(&mut *tx)
                 .await?;
         aliases::require_none_for(&mut tx, &doomed).await?;
+        caller.audit(&mut tx, "model.deleted", name, json!({"models": doomed})).await?;
         sqlx::query(
             "WITH saved AS (DELETE FROM checkpoints WHERE id = $2 OR job_id = $3),
                   copies AS (DELETE FROM artifacts WHERE job_id = $3 AND path ~ '^(model|merged)/')

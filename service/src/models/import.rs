@@ -1,5 +1,6 @@
 //! A plain peft adapter, trained elsewhere, as a model of the project.
 
+use serde_json::json;
 use std::collections::BTreeMap;
 
 use futures::TryStreamExt;
@@ -135,6 +136,14 @@ impl Service {
         };
         let (paths, blob_ids) = files.into_iter().map(|(path, blob)| (path, blob.id)).unzip();
         model.publish(&mut tx, &StoredFiles { paths, blob_ids }).await?;
+        caller
+            .audit(
+                &mut tx,
+                "model.imported",
+                &name,
+                json!({"files": new.files, "base_model": base_model.name}),
+            )
+            .await?;
         tx.commit().await?;
         self.get_model(caller, &name).await
     }

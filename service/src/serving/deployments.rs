@@ -1,6 +1,7 @@
 //! Deployments as users see and set them.
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use sqlx::{FromRow, types::Json};
 use tunery_protocol::{
     model::{Modality, Quantization},
@@ -230,6 +231,11 @@ impl Service {
         Quota::load(&mut *tx, &caller.project_id)
             .await?
             .admit_size(&Resources { nodes: least.max(1), ..each })?;
+        let details = json!({
+            "cluster": cluster.name, "min_replicas": least, "max_replicas": most, "compute": resources,
+            "target_requests": settings.target_requests, "idle_seconds": settings.idle_seconds,
+        });
+        caller.audit(&mut tx, "deployment.set", id, details).await?;
         sqlx::query(
             "UPDATE deployments SET configured = true, min_replicas = $2, max_replicas = $3, resources = $4, failures = 0,
                  target_requests = coalesce($5, target_requests), idle_seconds = coalesce($6, idle_seconds) WHERE id = $1",
@@ -256,6 +262,7 @@ impl Service {
         if delete.bind(&caller.project_id).bind(id).execute(&mut *tx).await?.rows_affected() == 0 {
             return Err(no_such_deployment(id));
         }
+        caller.audit(&mut tx, "deployment.deleted", id, json!({})).await?;
         self.scale(&mut tx, id, false).await?;
         self.commit_rerouting(tx).await?;
         Ok(Deleted::new("deployment", id))

@@ -6,7 +6,6 @@ pub mod routing;
 pub(crate) mod scaling;
 pub mod served;
 pub mod traffic;
-pub mod usage;
 
 use std::sync::Arc;
 

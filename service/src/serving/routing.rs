@@ -43,8 +43,8 @@ pub struct Route {
 
 impl Route {
     /// Counts as load until it is dropped.
-    pub fn ticket(&self) -> Ticket {
-        Ticket::new(self.gauge.clone(), self.model.name.clone())
+    pub fn ticket(&self, caller: &Caller) -> Ticket {
+        Ticket::new(self.gauge.clone(), (self.model.name.clone(), caller.user_id.clone()))
     }
 }
 
@@ -62,9 +62,10 @@ macro_rules! select_replicas {
 impl Service {
     async fn look_up(&self, caller: &Caller, name: &str, serves: Modality) -> Result<Route> {
         let model = self.served_model(caller, name, Some(serves), None).await?;
-        let deployment_id = match self.placement(&model).await? {
-            (_, Some(id)) => id,
-            (cluster_id, None) => model.deploy(self.db(), &cluster_id).await?,
+        let (cluster_id, deployment_id) = self.placement(&model).await?;
+        let deployment_id = match deployment_id {
+            Some(id) => id,
+            None => model.deploy(self.db(), &cluster_id).await?,
         };
         let replicas = sqlx::query_as(select_replicas!(
             "AND deployment_id = $1 AND stop IS NULL ORDER BY work->'idle_seconds' <> 'null', number"
@@ -78,7 +79,7 @@ impl Service {
         .await?
         .unwrap_or((0, 0, 1));
         Ok(Route {
-            gauge: self.serving.traffic.gauge(&model.project_id, &deployment_id),
+            gauge: self.serving.traffic.gauge(&model.project_id, &cluster_id, &deployment_id),
             needed: (load as usize).div_ceil(target as usize).max(least as usize).max(1),
             target_requests: target as usize,
             model,
@@ -113,7 +114,7 @@ impl Service {
                 return Ok(route);
             }
             // Held so that a waiting request counts as load.
-            waiting.replace(route.ticket());
+            waiting.replace(route.ticket(caller));
             let cold = self.wake(&route.deployment_id, since).await?;
             since = since.or(cold.as_ref().map(|cold| cold.now));
             let woken = self.shutdown.run_until_cancelled(tokio::time::timeout_at(deadline, changes.wait()));

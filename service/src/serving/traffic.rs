@@ -20,36 +20,45 @@ pub struct Usage {
 /// Requests, input tokens, output tokens and images.
 type Totals = [i64; 4];
 
+/// The model, and the user who called it.
+type Account = (String, Option<String>);
+
 #[derive(Default)]
 struct Counts {
     under_way: u32,
     touched: bool,
-    by_model: HashMap<String, Totals>,
+    by_account: HashMap<Account, Totals>,
 }
 
 impl Counts {
-    fn add(&mut self, model: String, more: Totals) {
-        self.by_model.entry(model).or_default().iter_mut().zip(more).for_each(|(total, more)| *total += more);
+    fn add(&mut self, account: Account, more: Totals) {
+        self.by_account
+            .entry(account)
+            .or_default()
+            .iter_mut()
+            .zip(more)
+            .for_each(|(total, more)| *total += more);
     }
 }
 
 /// One deployment's traffic through this process.
 pub(super) struct Gauge {
     project_id: String,
+    cluster_id: String,
     counts: Mutex<Counts>,
 }
 
 /// A request under way. Its usage, if it has any, is counted when it is dropped, however it ends.
 pub struct Ticket {
     gauge: Arc<Gauge>,
-    model: String,
+    account: Account,
     pub usage: Option<Usage>,
 }
 
 impl Ticket {
-    pub(super) fn new(gauge: Arc<Gauge>, model: String) -> Self {
+    pub(super) fn new(gauge: Arc<Gauge>, account: Account) -> Self {
         gauge.counts.lock().unwrap().under_way += 1;
-        Self { gauge, model, usage: None }
+        Self { gauge, account, usage: None }
     }
 }
 
@@ -60,7 +69,7 @@ impl Drop for Ticket {
         if let Some(Usage { input_tokens, output_tokens, images }) = self.usage {
             counts.touched = true;
             counts.add(
-                std::mem::take(&mut self.model),
+                std::mem::take(&mut self.account),
                 [1, input_tokens, output_tokens, images].map(i64::from),
             );
         }
@@ -79,8 +88,14 @@ impl Default for Traffic {
 }
 
 impl Traffic {
-    pub fn gauge(&self, project_id: &str, deployment_id: &str) -> Arc<Gauge> {
-        let new = || Arc::new(Gauge { project_id: project_id.to_owned(), counts: Mutex::default() });
+    pub fn gauge(&self, project_id: &str, cluster_id: &str, deployment_id: &str) -> Arc<Gauge> {
+        let new = || {
+            Arc::new(Gauge {
+                project_id: project_id.to_owned(),
+                cluster_id: cluster_id.to_owned(),
+                counts: Mutex::default(),
+            })
+        };
         self.gauges.lock().unwrap().entry(deployment_id.to_owned()).or_insert_with(new).clone()
     }
 }
@@ -111,18 +126,19 @@ impl Service {
                 std::mem::replace(&mut *counts, Counts { under_way, ..Counts::default() })
             };
             if (counts.touched || counts.under_way > 0)
-                && let Err(error) = self.record(&id, &gauge.project_id, &counts).await
+                && let Err(error) = self.record(&id, &gauge, &counts).await
             {
                 tracing::warn!(%error, "cannot record usage");
                 let mut kept = gauge.counts.lock().unwrap();
                 kept.touched = true;
-                counts.by_model.into_iter().for_each(|(model, totals)| kept.add(model, totals));
+                counts.by_account.into_iter().for_each(|(account, totals)| kept.add(account, totals));
             }
         }
     }
 
-    async fn record(&self, deployment_id: &str, project_id: &str, counts: &Counts) -> Result<()> {
-        let column = |index: usize| counts.by_model.values().map(|totals| totals[index]).collect::<Vec<_>>();
+    async fn record(&self, deployment_id: &str, gauge: &Gauge, counts: &Counts) -> Result<()> {
+        let column =
+            |index: usize| counts.by_account.values().map(|totals| totals[index]).collect::<Vec<_>>();
         let mut tx = self.db().begin().await?;
         // Waiting requests alone leave `wanted_until` to `wake`, or a replica that cannot start would be retried.
         sqlx::query(
@@ -139,16 +155,16 @@ impl Service {
         .execute(&mut *tx)
         .await?;
         sqlx::query(
-            "INSERT INTO model_usage AS u
-             SELECT $1, (now() AT TIME ZONE 'UTC')::date, *
-             FROM unnest($2::text[], $3::bigint[], $4::bigint[], $5::bigint[], $6::bigint[]) ORDER BY 3
-             ON CONFLICT (project_id, day, model) DO UPDATE SET requests = u.requests + excluded.requests,
+            "INSERT INTO usage AS u (project_id, cluster_id, day, model, user_id, requests, input_tokens, output_tokens, images)
+             SELECT $1, $2, today(), *
+             FROM unnest($3::text[], $4::text[], $5::bigint[], $6::bigint[], $7::bigint[], $8::bigint[]) ORDER BY 4, 5
+             ON CONFLICT ON CONSTRAINT usage_key DO UPDATE SET requests = u.requests + excluded.requests,
                  input_tokens = u.input_tokens + excluded.input_tokens,
                  output_tokens = u.output_tokens + excluded.output_tokens, images = u.images + excluded.images",
         )
-        .bind(project_id)
-        .bind(counts.by_model.keys().collect::<Vec<_>>())
-        .bind(column(0))
+        .bind(&gauge.project_id).bind(&gauge.cluster_id)
+.bind(counts.by_account.keys().map(|(model, _)| model).collect::<Vec<_>>())
+.bind(counts.by_account.keys().map(|(_, user_id)| user_id).collect::<Vec<_>>()).bind(column(0))
         .bind(column(1))
         .bind(column(2))
         .bind(column(3))

@@ -12,6 +12,11 @@ use url::Url;
 use super::Storage;
 
 pub fn connect(url: &Url, instance_credentials: bool) -> anyhow::Result<Storage> {
+    // Checked first, since errors quote the address.
+    ensure!(
+        url.password().is_none() && url.query().is_none(),
+        "a storage address takes no password or query; give the keys in the cloud's usual variables"
+    );
     // Without keys, each of these clients would quietly ask the instance metadata service.
     let require_keys = |alternatives: &[&str]| {
         ensure!(

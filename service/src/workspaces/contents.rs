@@ -122,6 +122,7 @@ impl Service {
         let checked = body.map(|chunk| chunk.and_then(|chunk| reader.read(&chunk).map(|()| chunk)));
         let pack = self.receive_file(caller, checked).await?;
         let found = reader.finish()?;
+        let mut tx = self.db().begin().await?;
         sqlx::query(
             "INSERT INTO packed_contents (project_id, blob_id, sha256, bytes, start)
              SELECT DISTINCT ON (sha256) $1, $2, * FROM unnest($3::text[], $4::bigint[], $5::bigint[]) AS f (sha256, bytes, start)
@@ -133,8 +134,9 @@ impl Service {
         .bind(found.iter().map(|(content, _)| content.sha256.as_str()).collect::<Vec<_>>())
         .bind(found.iter().map(|(content, _)| content.bytes as i64).collect::<Vec<_>>())
         .bind(found.iter().map(|&(_, start)| start as i64).collect::<Vec<_>>())
-        .execute(self.db())
-        .await?;
+        .execute(&mut *tx).await?;
+        crate::limits::storage::require_within_quota(&mut tx, &caller.project_id).await?;
+        tx.commit().await?;
         Ok(ReceivedContents {
             files: found.len(),
             bytes: found.iter().map(|(content, _)| content.bytes).sum(),

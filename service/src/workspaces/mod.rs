@@ -5,6 +5,7 @@ pub mod contents;
 pub mod snapshots;
 
 use serde::Serialize;
+use serde_json::json;
 use sqlx::FromRow;
 use utoipa::ToSchema;
 
@@ -66,6 +67,7 @@ impl Service {
                 .fetch_optional(&mut *tx)
                 .await?
                 .ok_or_else(|| no_such_workspace(name))?;
+        caller.audit(&mut tx, "workspace.deleted", &id, json!({"name": name})).await?;
         tx.commit().await?;
         Ok(Deleted::new("workspace", &id))
     }

@@ -1,5 +1,6 @@
 //! A snapshot: a list of files, and where the bytes of each lie.
 
+use serde_json::json;
 use std::collections::{HashMap, HashSet};
 
 use futures::TryStreamExt;
@@ -157,6 +158,9 @@ impl Service {
             "snapshot_blobs_blob_id_fkey",
             content_missing("files that were sent too long ago"),
         ))?;
+        let details = json!({"workspace": workspace, "file_count": manifest.files.len()});
+        caller.audit(&mut tx, "snapshot.created", &id, details).await?;
+        crate::limits::storage::require_within_quota(&mut tx, &caller.project_id).await?;
         tx.commit().await?;
         self.get_snapshot(caller, workspace, &id).await
     }
@@ -242,6 +246,7 @@ impl Service {
         let id = self.get_snapshot(caller, workspace, id).await?.id;
         let mut tx = self.db().begin().await?;
         sqlx::query("DELETE FROM snapshots WHERE id = $1").bind(&id).execute(&mut *tx).await?;
+        caller.audit(&mut tx, "snapshot.deleted", &id, json!({"workspace": workspace})).await?;
         tx.commit().await?;
         Ok(Deleted::new("workspace.snapshot", &id))
     }

@@ -4,6 +4,7 @@ mod retention;
 mod uploads;
 
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 use sqlx::FromRow;
 use tunery_protocol::{
     content::Artifact,
@@ -231,6 +232,8 @@ impl Service {
             .fetch_optional(&mut *tx)
             .await?;
         let changed = changed.ok_or_else(|| no_such_checkpoint(id))?;
+        let details = json!({"checkpoint_id": id, "pinned": changes.pinned});
+        caller.audit(&mut tx, "job.checkpoint_changed", job_id, details).await?;
         job.review_checkpoints(&mut tx).await?;
         tx.commit().await?;
         Ok(changed)
@@ -270,6 +273,7 @@ impl Service {
                 "The job is not training now, so it has nothing new to save.",
             ));
         }
+        caller.audit(&mut tx, "job.checkpoint_requested", job_id, json!({})).await?;
         changes::announce(&mut *tx, Topic::Attempts).await?;
         tx.commit().await?;
         self.get_job(caller, job_id).await

@@ -54,6 +54,8 @@ class ClusterChanges(TypedDict, total=False):
     is_default: bool | None
     #: A reason stops new submissions, and `null` allows them again. No job fails.
     maintenance: str | None
+    #: In any currency, from the start of today in UTC. `null` takes the price away.
+    price_per_gpu_hour: float | None
     #: Nodes that failed a health check and may be used again at once.
     readmit_nodes: list[str]
     #: Their jobs that are already on the cluster run to their end.
@@ -496,6 +498,27 @@ class UploadCompletion(TypedDict, total=False):
     md5: str | None
     #: In order. For a direct upload, the `ETag` that S3 gave for each part.
     part_ids: Required[list[str]]
+
+
+class UsageFilter(TypedDict, total=False):
+    #: The id of the last item of the page before.
+    after: str
+    #: By id or name.
+    cluster: str
+    #: Included. Today unless given.
+    end_date: str
+    #: Any of day, project, user, cluster and model, set apart by commas. `day` unless given; empty for one
+    #: total.
+    group_by: str
+    #: At most 10,000.
+    limit: int
+    model: str
+    #: By id or name.
+    project: str
+    #: Such as 2026-01-01, in UTC. The first of `end_date`'s month unless given.
+    start_date: str
+    #: By id or email address.
+    user: str
 
 
 class UserChanges(TypedDict, total=False):

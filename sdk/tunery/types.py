@@ -137,6 +137,7 @@ class Cluster(Resource):
     nodes: list[Node]
     object: str
     partitions: list[Partition]
+    price_per_gpu_hour: float | None
     #: The projects that it is granted to. Shown to instance admins.
     projects: list[str] | None
     queued_jobs: int
@@ -638,19 +639,6 @@ class ModelAlias(Resource):
     updated_at: int
 
 
-class ModelUsage(Resource):
-    #: The day and the model, as the paging cursor.
-    id: str
-    images: int
-    input_tokens: int
-    model: str
-    object: str
-    output_tokens: int
-    requests: int
-    #: The start of the day, in UTC.
-    start_time: int
-
-
 class Node(Resource):
     cpus: int
     #: Those that a job could be given, after a boot if need be.
@@ -693,6 +681,8 @@ class Problem(Resource):
 
 class Project(Resource):
     created_at: int
+    #: It goes once its jobs and replicas have stopped.
+    deleting: bool
     #: For each calendar month, in UTC.
     gpu_hours_per_month: float | None
     #: Allocated time in this calendar month, in UTC.
@@ -874,6 +864,32 @@ class UploadPart(Resource):
     id: str
     object: str
     upload_id: str
+
+
+class Usage(Resource):
+    cluster: str | None
+    #: Of the GPU-hours that have a price. Null if none has.
+    cost: float | None
+    #: Such as 2026-01-31, in UTC.
+    day: str | None
+    gpu_hours: float
+    #: The paging cursor.
+    id: str
+    images: int
+    input_tokens: int
+    #: The model that was called.
+    model: str | None
+    object: str
+    output_tokens: int
+    project: str | None
+    project_id: str | None
+    requests: int
+    #: Held at the end of the last day, or now.
+    stored_bytes: int
+    trained_tokens: int
+    #: The user's email address.
+    user: str | None
+    user_id: str | None
 
 
 class User(Resource):

@@ -77,6 +77,7 @@ def test_an_address_that_only_an_owner_vouched_for_names_nobody(admin, team):
     owner, elsewhere = team.add("owner"), Team(admin)
     bob = use_link(admin.url, owner.post(team.invitations, email=new_email())["link"], password=PASSWORD)
     assert refused(admin, 404, "POST", elsewhere.members, user=bob.email) == "user_not_found"
+    assert refused(admin, 409, "POST", f"/v1/users/{bob.email}", instance_admin=True) == "email_not_verified"
     assert not admin.post(elsewhere.members, user=bob.id)["email_verified"]
     assert admin.post(elsewhere.members, user=owner.email)["id"] == owner.id
     assert refused(admin, 409, "POST", elsewhere.members, user=owner.email) == "already_a_member"
@@ -140,6 +141,7 @@ def test_the_last_owner_is_not_lost_by_accident(admin, team):
     assert team.name in admin.refusal(409, "POST", f"/v1/users/{last.id}", json={"disabled": True})["message"]
     delete(admin, route, force=True)
     assert team.roles() == {}
+    assert admin.post(f"/v1/users/{team.add('owner').id}", disabled=True, force=True)["disabled"]
 
 
 def test_members_manage_their_own_keys_and_owners_all(admin, team):

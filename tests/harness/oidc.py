@@ -35,7 +35,7 @@ class Provider:
         self._file.write_text(json.dumps(self._people))
 
     def visit(self, url, subject):
-        """Signs in and consents, or declines if there is no subject. Gives where the browser is sent back to."""
+        """Signs in and consents, or without a subject declines. Gives the address to go back to."""
         with httpx2.Client(base_url=self.issuer, trust_env=False, timeout=60) as browser:
             while url.startswith(("/", f"{self.issuer}/")):
                 page = browser.get(url)

@@ -155,7 +155,11 @@ impl Database {
             actor.require_to_last(None)?;
         }
         let mut tx = self.begin_access_change(actor).await?;
-        let id = find(&mut *tx, id_or_email).await?.id;
+        let User { id, email_verified, .. } = find(&mut *tx, id_or_email).await?;
+        if changes.instance_admin == Some(true) && !email_verified && id != id_or_email {
+            let message = "Any owner could have made an account with this address. Ask its holder for their user's id.";
+            return Err(Error::conflict("email_not_verified", message));
+        }
         let disables = changes.disabled == Some(true);
         let is_own = matches!(actor, Actor::Caller(Caller { user_id: Some(own), .. }) if *own == id);
         if is_own && (disables || changes.instance_admin == Some(false) || changes.reset_sign_in) {

@@ -157,7 +157,8 @@ impl Database {
         let mut tx = self.begin_access_change(actor).await?;
         let User { id, email_verified, .. } = find(&mut *tx, id_or_email).await?;
         if changes.instance_admin == Some(true) && !email_verified && id != id_or_email {
-            let message = "Any owner could have made an account with this address. Ask its holder for their user's id.";
+            let message =
+                "Any owner could have made an account with this address. Ask its holder for their user's id.";
             return Err(Error::conflict("email_not_verified", message));
         }
         let disables = changes.disabled == Some(true);

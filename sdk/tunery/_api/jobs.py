@@ -36,6 +36,7 @@ class Jobs(Routes):
         metadata: Mapping[str, str] | None = None,
         kind: str | None = None,
         status: str | None = None,
+        user_id: str | None = None,
         **paging: Unpack[Paging],
     ) -> Pager[Job]:
         """Jobs of every kind, newest first."""
@@ -47,6 +48,7 @@ class Jobs(Routes):
             metadata=metadata,
             kind=kind,
             status=status,
+            user_id=user_id,
             **paging,
         )
 

@@ -145,3 +145,4 @@ def test_from_a_local_file_to_a_model_that_answers(shell, client):
     assert re.search(
         rf"TRAINED TOKENS.*\n.* {job['trained_tokens']:,}", shell.run("usage", "--by", "project").stdout
     )
+    assert shell.run("usage", "--until", "2020-01-31", "--since", "2020-01-01").stderr.startswith("Nothing")

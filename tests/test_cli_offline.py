@@ -181,7 +181,7 @@ def test_yaml_keeps_text_as_text_and_flags_override_it(tmp_path):
 @pytest.mark.parametrize("form", ["@", "'@'", '"@"', '"$(printf %s @)"', '"$( (printf %s "@") )"', "''@\"\""])
 def test_a_value_reaches_the_command_whole(form):
     value = "a 'b' \"c\" $d `e` \\f (g"
-    command = "printf %s \\' " + form.replace("@", "${{sweep.x}}")
+    command = "# It's a comment.\n: ' #' a#b; printf %s \\' " + form.replace("@", "${{sweep.x}}")
     filled = placeholders.fill_command(command, {"sweep.x": value})
     assert subprocess.check_output(["bash", "-c", filled], text=True) == f"'{value}"
 

@@ -7,7 +7,7 @@ import shlex
 from typing import Mapping
 
 _PLACEHOLDER = r"\$\{\{\s*(?P<name>[\w.-]+)\s*\}\}"
-_SHELL_TOKEN = re.compile(rf"{_PLACEHOLDER}|\\[\\\"'()]|\$\(|['\"()]")
+_SHELL_TOKEN = re.compile(rf"{_PLACEHOLDER}|\\[\\\"'()]|\$\(|['\"()\n]|(?<![^\s;&|(])#")
 
 
 def names(text: str) -> list[str]:
@@ -31,10 +31,10 @@ def fill_command(command: str, values: Mapping[str, str]) -> str:
             # Here a backslash escapes nothing.
             if token.endswith("'"):
                 opened.pop()
-        elif (inside, token) in (('"', '"'), ("(", ")")):
+        elif (inside, token) in (('"', '"'), ("(", ")"), ("#", "\n")):
             if len(opened) > 1:
                 opened.pop()
-        elif token == "$(" or (inside == "(" and token in ("'", '"', "(")):
+        elif (inside != "#" and token == "$(") or (inside == "(" and token in ("'", '"', "(", "#")):
             opened.append(token[-1])
         return token
 

@@ -4,7 +4,7 @@ import secrets
 import signal
 from datetime import UTC, datetime, timedelta
 
-from harness import accounting, process_tree, sites, tuneryd
+from harness import accounting, people, process_tree, sites, tuneryd
 from harness.client import Client
 from harness.lessons import LESSONS
 from harness.scripted import parrot, said
@@ -61,7 +61,8 @@ def test_a_busy_project_goes_whole_across_a_crash_and_its_account_stays(
     settings = {"HF_ENDPOINT": hub.url, "TUNERY_SECRET_KEY": secrets.token_hex(16)}
     with tuneryd.apart(tmp_path, postgres, s3, **settings) as service:
         admin, worker = service.client, service.new_worker(slurm, profile=scripted.profile())
-        doomed, neighbour = admin.in_new_project(), admin.in_new_project()
+        person = people.Team(admin).add("owner")
+        doomed, neighbour = people.key_of(person), admin.in_new_project()
         [project] = doomed.every("/v1/projects")
         accounting.open_to_own_code(admin, doomed)
         kept = neighbour.upload(LESSONS)
@@ -90,6 +91,7 @@ def test_a_busy_project_goes_whole_across_a_crash_and_its_account_stays(
         assert answer.json() == {"id": project["id"], "object": "project", "deleted": False}
         assert admin.get(f"/v1/projects/{project['id']}")["deleting"]
         doomed.refusal(401, "GET", "/v1/files")
+        assert not people.works(person)
         assert objects(s3, service, project["id"])
         service.api.stop(signal.SIGKILL)
         service.api.start()
@@ -107,8 +109,10 @@ def test_a_busy_project_goes_whole_across_a_crash_and_its_account_stays(
         )
 
         since = str(datetime.now(UTC).date() - timedelta(1))
-        [account] = admin.every("/v1/usage", group_by="project", project=project["name"], start_date=since)
-        assert account["gpu_hours"] > billed > 0
+        [account] = admin.every(
+            "/v1/usage", group_by="project,user", project=project["name"], start_date=since
+        )
+        assert account["gpu_hours"] > billed > 0 and account["user"] == person.email
         assert (account["project"], account["requests"], account["stored_bytes"]) == (project["name"], 1, 0)
         assert admin.every("/v1/audit_events", project=project["name"])[0]["action"] == "project.deleted"
         assert neighbour.records(kept.id) == LESSONS

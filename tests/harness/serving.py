@@ -58,9 +58,9 @@ def pin(client, count=1, **settings):
 
 
 def served(client, **filters):
-    days = client.every(
-        "/v1/usage", group_by="day,model", start_date=str(date.today() - timedelta(2)), **filters
-    )
+    # An instance admin sees every project, and its own is the oldest.
+    own = {"project": client.every("/v1/projects")[-1]["id"], "start_date": str(date.today() - timedelta(2))}
+    days = client.every("/v1/usage", group_by="day,model", **own, **filters)
     return [day for day in days if day["model"]]
 
 

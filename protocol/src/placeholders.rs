@@ -13,11 +13,11 @@ pub enum Syntax {
 }
 
 /// Replaces each placeholder with its path. An error is the placeholder that `path_of` does not know.
-pub fn fill<'a>(
-    text: &'a str,
+pub fn fill(
+    text: &str,
     syntax: Syntax,
     path_of: impl Fn(Placeholder<'_>) -> Option<String>,
-) -> Result<String, &'a str> {
+) -> Result<String, &str> {
     let (mut filled, mut rest) = (String::new(), text);
     while let Some(start) = rest.find("${{") {
         filled.push_str(&rest[..start]);

@@ -1,6 +1,5 @@
 """The twins of the examples that use built-in recipes, through the CLI and the SDK, on real Slurm."""
 
-import json
 import shlex
 import shutil
 import sys
@@ -58,10 +57,10 @@ def test_llama_a_gated_model_is_tuned_with_live_curves_and_answers_its_prompt(
         for name in "train_loss", "grad_norm", "learning_rate", "epoch":
             assert list(curve(client, job_id, name)) == [1, 2, 3, 4, 5], "while the job is held in its sixth"
         gates.order_others(through=sys.maxsize)
-        watched = [json.loads(line) for line in user.tunery("watch", job_id, "--json").splitlines()]
+        watched = user.tunery("watch", job_id)
         answer = user.tunery("chat", job_id, *twin["sample_prompts"], "--temperature", 0)
 
-    assert "utilization_percent" in json.dumps(watched)
+    assert "step 200/200" in watched and "1 GPU 90% busy" in watched
     [sample] = client.job(job_id)["samples"]
     assert answer.strip() == sample["tuned"] == "The capital of Veloria is Brindlemoor." != sample["base"]
 
@@ -185,3 +184,4 @@ def test_locked_down_a_long_run_outlives_a_bad_node_and_a_dead_one_and_is_accoun
     # The profile takes whole nodes, whatever the job asks for.
     assert all("gres/gpu=16" in resources for *_, resources in accounted)
     assert job["gpu_hours"] * 3600 == pytest.approx(16 * sum(int(seconds) for _, _, seconds, _ in accounted))
+    assert sum(row["gpu_hours"] for row in user.json("usage")) == pytest.approx(job["gpu_hours"])

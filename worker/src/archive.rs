@@ -2,17 +2,44 @@
 
 use std::{
     fs::File,
-    io::{self, BufRead, BufReader, ErrorKind, Read},
+    io::{self, BufRead, BufReader, ErrorKind, Read, Seek, SeekFrom},
     path::{Path, PathBuf},
 };
 
+use tokio_util::sync::CancellationToken;
+
 use crate::{site::Unusable, trees};
+
+/// A thread cannot be dropped, and must not go on filling a folder that another attempt has taken over.
+struct UntilDropped<'a, R>(R, &'a CancellationToken);
+
+impl<R: Read> Read for UntilDropped<'_, R> {
+    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
+        if self.1.is_cancelled() {
+            Err(io::Error::other("it is no longer wanted"))
+        } else {
+            self.0.read(buffer)
+        }
+    }
+}
+
+impl<R: Seek> Seek for UntilDropped<'_, R> {
+    fn seek(&mut self, to: SeekFrom) -> io::Result<u64> {
+        self.0.seek(to)
+    }
+
+    fn stream_position(&mut self) -> io::Result<u64> {
+        self.0.stream_position()
+    }
+}
 
 /// Removes the archive afterwards. `what` names it in an error.
 pub async fn unpack(archive: PathBuf, to: PathBuf, what: String) -> anyhow::Result<()> {
+    let dropped = CancellationToken::new();
+    let _guard = dropped.clone().drop_guard();
     let unpacking = move || {
         std::fs::create_dir_all(&to)?;
-        if let Err(error) = extract(&archive, &to) {
+        if let Err(error) = extract(&archive, &to, &dropped) {
             let cause =
                 std::iter::successors(Some(&error as &dyn std::error::Error), |error| error.source()).last();
             let is_ours = matches!(
@@ -28,24 +55,26 @@ pub async fn unpack(archive: PathBuf, to: PathBuf, what: String) -> anyhow::Resu
             );
             return Err(error.into());
         }
-        trees::open_up(&to)?;
+        trees::open_up(&to);
         Ok(std::fs::remove_file(archive)?)
     };
     tokio::task::spawn_blocking(unpacking).await?
 }
 
-fn extract(archive: &Path, to: &Path) -> io::Result<()> {
+fn extract(archive: &Path, to: &Path, dropped: &CancellationToken) -> io::Result<()> {
     let mut file = BufReader::with_capacity(1 << 20, File::open(archive)?);
     let tar: Box<dyn Read> = match file.fill_buf()? {
         [] => return Err(io::Error::other("it is empty")),
         [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => {
-            return Ok(zip::ZipArchive::new(file)?.extract(to)?);
+            return Ok(zip::ZipArchive::new(UntilDropped(file, dropped))?.extract(to)?);
         }
         [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
         [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::with_buffer(file)?),
         _ => Box::new(file),
     };
-    let mut tar = tar::Archive::new(tar);
+    let mut tar = tar::Archive::new(UntilDropped(tar, dropped));
+    // Sites purge scratch by date, and would take old files from under a job.
+    tar.set_preserve_mtime(false);
     tar.unpack(to)?;
     // A tar that was cut between two files lacks its closing blocks, and a checksum comes after those.
     match io::copy(&mut tar.into_inner(), &mut io::sink())? {
@@ -70,7 +99,11 @@ mod tests {
         let (whole, root) = (builder.into_inner().unwrap(), tempfile::tempdir().unwrap());
         for length in [0, 100, 512, 514, 1024, 1536, 2048, whole.len()] {
             std::fs::write(root.path().join("archive"), &whole[..length]).unwrap();
-            let result = extract(&root.path().join("archive"), &root.path().join(length.to_string()));
+            let result = extract(
+                &root.path().join("archive"),
+                &root.path().join(length.to_string()),
+                &CancellationToken::new(),
+            );
             assert_eq!(result.is_ok(), length == whole.len(), "{length} bytes");
         }
     }

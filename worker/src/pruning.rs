@@ -84,7 +84,8 @@ impl Shift {
             let age = |path: &Path| path.metadata().ok()?.modified().ok()?.elapsed().ok();
             for folder in children(&work_dir.join(FINISHED)) {
                 if age(&folder) > Some(hours(retention.run_folder_hours)) {
-                    _ = trees::open_up(&folder).and_then(|()| std::fs::remove_dir_all(folder));
+                    trees::open_up(&folder);
+                    _ = std::fs::remove_dir_all(folder);
                 }
             }
             evict_below(&work_dir.join("prepared"), retention.prepared_days, 0);

@@ -177,12 +177,16 @@ impl RunFolder {
         self.write(REQUEST, if stop == StopRequest::Cancel { "cancel" } else { "suspend" }).await
     }
 
-    /// One for each node that has ended.
+    /// One for each node that has ended. One that cannot be understood counts as missing.
     pub async fn exit_records(&self) -> anyhow::Result<Vec<ExitRecord>> {
         let mut records = Vec::new();
         for path in self.files_below("exit").await? {
             if path.as_str().ends_with(".json") {
-                records.extend(self.read_json(&path).await?);
+                let Some(text) = self.read_text(&path).await? else { continue };
+                match serde_json::from_str(&text) {
+                    Ok(record) => records.push(record),
+                    Err(error) => tracing::warn!(%error, %path, "an exit record is passed over"),
+                }
             }
         }
         Ok(records)
@@ -241,7 +245,7 @@ impl RunFolder {
     pub async fn outputs(&self) -> anyhow::Result<Vec<RelativePath>> {
         match self.list_outputs().await {
             Err(error) if error.downcast_ref().map(io::Error::kind) == Some(ErrorKind::PermissionDenied) => {
-                self.open_up().await?;
+                self.open_up().await;
                 self.list_outputs().await
             }
             other => other,
@@ -256,15 +260,15 @@ impl RunFolder {
     }
 
     /// A command may have taken away its own permissions.
-    pub async fn open_up(&self) -> io::Result<()> {
+    pub async fn open_up(&self) {
         let path = self.path.clone();
-        tokio::task::spawn_blocking(move || trees::open_up(&path)).await?
+        _ = tokio::task::spawn_blocking(move || trees::open_up(&path)).await;
     }
 
     pub async fn remove(&self) -> io::Result<()> {
         let removed = match fs::remove_dir_all(&self.path).await {
             Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-                self.open_up().await?;
+                self.open_up().await;
                 fs::remove_dir_all(&self.path).await
             }
             other => other,

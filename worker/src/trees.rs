@@ -32,13 +32,30 @@ fn set_mode(path: &Path, metadata: &Metadata, change: impl Fn(u32) -> u32) -> io
     }
 }
 
-/// Lets its owner read every file and remove every folder.
-pub fn open_up(folder: &Path) -> io::Result<()> {
-    walk(folder, &mut |path, metadata| match metadata.file_type() {
-        kind if kind.is_dir() => set_mode(path, metadata, |mode| mode | 0o700),
-        kind if kind.is_file() => set_mode(path, metadata, |mode| mode | 0o400),
-        _ => Ok(()),
-    })
+/// Lets its owner read every file and remove every folder. What vanishes, belongs to another or lies too deep
+/// to be named is passed over.
+pub fn open_up(folder: &Path) {
+    let mut unvisited = vec![folder.to_owned()];
+    while let Some(path) = unvisited.pop() {
+        match path.symlink_metadata() {
+            Ok(found) if found.is_dir() => {
+                _ = set_mode(&path, &found, |mode| mode | 0o700);
+                unvisited.extend(
+                    fs::read_dir(&path).into_iter().flatten().map_while(Result::ok).map(|entry| entry.path()),
+                );
+            }
+            Ok(found) if found.is_file() => _ = set_mode(&path, &found, |mode| mode | 0o400),
+            _ => {}
+        }
+    }
+}
+
+/// Makes a file of the cache read-only, and gives it a second name. It may be too large to copy.
+pub fn lend(file: &Path, twin: &Path) -> io::Result<()> {
+    // A cache may belong to another account, and is then safe as it is.
+    _ = set_mode(file, &file.symlink_metadata()?, |mode| mode & 0o555);
+    fs::create_dir_all(twin.parent().unwrap_or(twin))?;
+    fs::hard_link(file, twin).or_else(|_| std::os::unix::fs::symlink(file, twin))
 }
 
 /// Makes its files read-only, and none newer than now.

@@ -27,7 +27,7 @@ impl Attempt {
         let LastLook { records, sighting, allocated_at, decided } = look;
         let allocation = self.allocation(&sighting, &records, allocated_at).await?;
         let unhealthy_nodes = self.unhealthy_nodes(&records).await?;
-        let has_outputs = self.sees_outputs_of(&records).await? || self.is_prepared_already(brief).await?;
+        let has_outputs = self.has_outputs(brief, &records).await? || self.is_prepared_already(brief).await?;
         let evidence = Evidence {
             records,
             nodes: brief.resources.nodes as usize,
@@ -53,6 +53,14 @@ impl Attempt {
             ending
         };
         Ok(Ending { allocation, unhealthy_nodes, ..ending })
+    }
+
+    /// A command's last node may have removed files that the others saw, so only its word counts.
+    pub(super) async fn has_outputs(&self, brief: &Brief, records: &[ExitRecord]) -> anyhow::Result<bool> {
+        match (&brief.work, records.iter().max_by(|a, b| a.ended_at.total_cmp(&b.ended_at))) {
+            (Work::Command { .. }, Some(last)) => self.sees_outputs_of(std::slice::from_ref(last)).await,
+            _ => self.sees_outputs_of(records).await,
+        }
     }
 
     /// The shared file system can show a node's exit record before the files that it wrote earlier.

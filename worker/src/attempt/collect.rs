@@ -56,11 +56,9 @@ impl Attempt {
                     ending.samples = serde_json::from_str(&samples).unwrap_or_default();
                 }
             }
-            (Work::Command { .. }, _)
-                if ending.cause != Some(Cause::Purged) && self.folder.is_claimed().await? =>
-            {
+            (Work::Command { .. }, _) if self.left_outputs(brief, &ending).await? => {
                 _ = tokio::fs::remove_file(self.folder.path.join(SECRETS)).await;
-                self.folder.open_up().await?;
+                self.folder.open_up().await;
                 self.collect(brief, &mut ending).await?;
             }
             (work, outcome) => {
@@ -77,6 +75,20 @@ impl Attempt {
             }
         }
         self.report("ending", &ending).await
+    }
+
+    /// Whether a command's outputs are to replace those of its last attempt.
+    async fn left_outputs(&self, brief: &Brief, ending: &Ending) -> anyhow::Result<bool> {
+        let has_run = ending.outcome == Outcome::Completed || self.folder.is_claimed().await?;
+        if !has_run || ending.cause != Some(Cause::Purged) {
+            return Ok(has_run);
+        }
+        // The purge may have taken only what was cached, such as its environment.
+        let records = self.folder.exit_records().await?;
+        Ok(!records.is_empty()
+            && self.folder.has(SCRIPT).await?
+            && Staged::read(&self.folder).await?.is_some()
+            && self.has_outputs(brief, &records).await?)
     }
 
     /// Uploads the logs, and every output that the service does not have yet.
@@ -103,9 +115,9 @@ impl Attempt {
         }
         let stored = brief.earlier_outputs.iter().map(|file| &file.content.sha256).collect();
         for some in outputs.chunks(UPLOADS_AT_ONCE) {
-            ending
-                .artifacts
-                .extend(try_join_all(some.iter().map(|path| self.upload_output(path, &stored))).await?);
+            ending.artifacts.extend(
+                try_join_all(some.iter().map(|path| self.upload_output(brief, path, &stored))).await?,
+            );
         }
         // Listing a folder that was purged meanwhile gives no error, only too few files.
         ensure!(self.folder.has(SCRIPT).await?, "the run folder has disappeared");
@@ -163,12 +175,20 @@ impl Attempt {
     /// Checks that the service stored the same bytes.
     async fn upload_output(
         &self,
+        brief: &Brief,
         path: &RelativePath,
         stored: &HashSet<&Sha256>,
     ) -> anyhow::Result<Artifact> {
-        let content = self.folder.hash(path).await?;
+        let mut content = self.folder.hash(path).await?;
         if !stored.contains(&content.sha256) {
-            ensure!(self.upload(path).await?.content == content, "{path} changed on its way to the service");
+            let sent = self.upload(path).await?.content;
+            // What a command started can outlive it, as on a node that is cut off, and never stop writing.
+            let is_command = matches!(brief.work, Work::Command { .. });
+            ensure!(
+                sent == content || (is_command && self.folder.hash(path).await? != content),
+                "{path} changed on its way to the service"
+            );
+            content = sent;
         }
         let name = path.as_str().split_once('/').map_or(path.as_str(), |(_, below)| below).to_owned();
         Ok(Artifact { path: name.try_into().map_err(anyhow::Error::msg)?, content })

@@ -5,32 +5,27 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use anyhow::ensure;
 use futures::future::try_join_all;
 use tunery_protocol::{
-    command::{Code, Command, DEFAULT_OUTPUT, Input},
-    content::{Artifact, Sha256},
+    command::{Code, Command, DEFAULT_OUTPUT},
+    content::Artifact,
     placeholders::{self, Placeholder, Syntax},
     run_folder::{Spec, Task, Watchdog},
     secret::Secret,
 };
 
-use super::Attempt;
+use super::{Attempt, inputs::InputPaths};
 use crate::{
     archive,
     backend::Placement,
-    cache::{self, Notes},
+    cache::Notes,
     download,
     python::Python,
     run_folder::{CODE, RunFolder, SECRETS},
     site::text,
-    trees,
 };
 
 const FETCHES_AT_ONCE: usize = 32;
-
-/// Each input's path, by its name.
-type InputPaths = BTreeMap<String, String>;
 
 /// Where an artifact lies in the run folder.
 fn place_of_output(artifact: &str) -> PathBuf {
@@ -51,16 +46,7 @@ impl Attempt {
             self.stage_code(code, notes).await?;
         }
         self.stage_outputs(command, earlier_outputs, notes).await?;
-        let (mut paths, mut model_dirs) = (InputPaths::new(), model_dirs.iter());
-        for (name, input) in &command.inputs {
-            let path = match input {
-                Input::Model { .. } => model_dirs.next().cloned().unwrap_or_default(),
-                Input::Folder { path } => self.site().require_listed(path).await?,
-                Input::File { file } => self.stage_input(name, input, notes).await?.join(&file.path),
-                Input::Archive { .. } | Input::Files { .. } => self.stage_input(name, input, notes).await?,
-            };
-            paths.insert(name.clone(), text(&path)?);
-        }
+        let paths = self.stage_inputs(command, model_dirs, notes).await?;
         if command.has_secrets {
             let secrets: BTreeMap<String, Secret> =
                 self.client().get(&["attempts", self.id.as_str(), "secrets"]).await?;
@@ -104,43 +90,7 @@ impl Attempt {
         self.fetch_all(earlier, &|path| self.folder.path.join(place_of_output(path)), notes).await
     }
 
-    /// An input is fetched once for the cluster. Each attempt gets its own folder of links to those files.
-    async fn stage_input(&self, name: &str, input: &Input, notes: Notes<'_>) -> anyhow::Result<PathBuf> {
-        let entry =
-            self.site().work_dir.join("prepared").join(format!("input-{}", Sha256::of_json(input).short()));
-        let (kept, own) = (entry.join("files"), self.folder.path.join("inputs").join(name));
-        let fill = async {
-            notes(format!("Fetching the input {name}."));
-            RunFolder { path: entry.clone() }.remove().await?;
-            tokio::fs::create_dir_all(&kept).await?;
-            match input {
-                Input::File { file } => _ = self.fetch(kept.join(&file.path), &file.content, notes).await?,
-                Input::Files { files } => self.fetch_all(files, &|path| kept.join(path), notes).await?,
-                Input::Archive { content } => {
-                    let packed = self.fetch(entry.join("archive"), content, notes).await?;
-                    archive::unpack(packed, kept.clone(), format!("the input {name}")).await?;
-                }
-                Input::Model { .. } | Input::Folder { .. } => {}
-            }
-            let kept = kept.clone();
-            Ok(tokio::task::spawn_blocking(move || trees::protect(&kept)).await??)
-        };
-        cache::forget_if_purged(&entry).await?;
-        self.site().cache.ensure(&entry, fill).await?;
-        let _lock = cache::lock(&entry).await?;
-        let (from, to) = (kept.clone(), own.clone());
-        let written_at = tokio::task::spawn_blocking(move || trees::mirror(&from, &to)).await??;
-        if written_at > cache::sealed_at(&entry).await? {
-            cache::forget(&entry).await;
-        }
-        ensure!(
-            !cache::forget_if_purged(&entry).await?,
-            "the cluster's copy of the input {name} had been changed"
-        );
-        Ok(own)
-    }
-
-    async fn fetch_all(
+    pub(super) async fn fetch_all(
         &self,
         files: &[Artifact],
         place: &(dyn Fn(&str) -> PathBuf + Sync),

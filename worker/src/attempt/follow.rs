@@ -188,6 +188,8 @@ impl Attempt {
         let has_checkpoints = records.iter().all(|record| record.checkpoint <= watch.reported_step);
         let has_outputs = self.sees_outputs_of(records).await? || self.is_prepared_already(brief).await?;
         let grace = match state {
+            // A command's outputs are kept even when it was killed.
+            _ if !has_outputs && matches!(brief.work, Work::Command { .. }) => self.backend.file_grace(),
             _ if watch.decided.is_some() || self.was_killed().await? => Duration::ZERO,
             _ if !(has_checkpoints && has_outputs) => self.backend.file_grace(),
             _ if records.len() >= nodes => Duration::ZERO,

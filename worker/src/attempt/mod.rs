@@ -4,6 +4,7 @@ mod aftermath;
 mod collect;
 mod command;
 mod follow;
+mod inputs;
 mod rehearsal;
 mod resume;
 mod stage;

@@ -144,7 +144,8 @@ impl Courier {
                 routes.values().filter_map(Weak::upgrade).collect()
             };
             if !routes.is_empty() {
-                first = (first + CLOSE_LOOKS) % routes.len();
+                // The first may fill the request, so the order must change even when all get a close look.
+                first = (first + if routes.len() > CLOSE_LOOKS { CLOSE_LOOKS } else { 1 }) % routes.len();
                 routes.rotate_left(first);
                 match sweep(client, routes).await {
                     Ok(Backlog(true)) => continue,

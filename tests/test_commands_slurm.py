@@ -57,6 +57,28 @@ def test_own_code_is_off_until_an_admin_has_seen_who_shares_the_cluster(site, sl
     site.client.with_new_key("viewer").refusal(403, "POST", "/v1/jobs", json=job)
 
 
+def test_a_grant_needs_confirming_while_a_command_runs_though_own_code_is_off(site, member):
+    job_id = commands.start(member, "sleep 1000")
+    site.admin("allow-own-code", site.cluster, "--off")
+    cluster = f"/v1/clusters/{site.cluster}"
+    grant = {"grant": [site.client.post("/v1/projects", name="speech")["id"]]}
+    assert site.client.refusal(409, "POST", cluster, json=grant)["code"] == "confirm_sharing"
+    sites.cancel(member, job_id)
+    site.client.post(cluster, **grant)
+    site.client.post(cluster, revoke=grant["grant"])
+
+
+def test_a_file_that_the_last_node_removes_is_not_taken_for_a_purge(member):
+    line = """
+        if [ $RANK = 1 ]; then touch outputs/shard; exit; fi
+        until [ -e ../exit/node-1.json ]; do sleep 0.1; done
+        mv outputs/shard outputs/merged
+    """
+    job_id = commands.run(member, line, compute={"nodes": 2})
+    assert len(member.runs(job_id)) == 1
+    assert "outputs/merged" in member.artifacts(job_id)
+
+
 def test_any_path_reaches_the_program_however_it_is_quoted(site, member):
     line = r"""
         # It's the apostrophe that matters.

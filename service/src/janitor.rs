@@ -26,10 +26,13 @@ impl Service {
         self.discard_spent_uploads().await?;
         self.forget_old_deliveries().await?;
         // The grace period covers the moment between storing a blob and committing the row that uses it.
+        // An attempt names its results only once all are uploaded, which can take longer.
         sqlx::query(
             "WITH unused AS (
                  DELETE FROM blobs b WHERE offered_at < now() - $1
                      AND NOT EXISTS (SELECT FROM blob_uses WHERE blob_id = b.id)
+                     AND NOT EXISTS (SELECT FROM attempts WHERE state <> 'ended' AND state = 'collecting'
+                                     AND project_id = b.project_id AND submitted_at <= b.offered_at)
                      AND NOT EXISTS (SELECT FROM checkpoints WHERE cluster_id IS NOT NULL AND uploading
                                      AND manifest->'files' @> jsonb_build_array(jsonb_build_object('sha256', b.sha256)))
                  RETURNING object_key)

@@ -15,27 +15,26 @@ use super::{AttemptKind, live::LiveAttempt};
 use crate::{
     ByteStream, Error, Result, Service,
     clusters::Worker,
-    jobs::{Spec, commands::CommandSpec},
+    jobs::{self, Spec, commands::CommandSpec},
 };
 
 impl Service {
     pub async fn brief(&self, worker: &Worker, id: &str) -> Result<Brief> {
         let attempt = LiveAttempt::load(self.db(), worker, id).await?;
-        let (project, submitter, has_trained, Json(resources), Json(work)): (
-            _,
-            _,
-            _,
-            Json<Resources>,
-            Json<Work>,
-        ) = sqlx::query_as(
-            "SELECT p.name, j.api_key_id, j.highest_step >= 0 IS TRUE, a.resources, a.work
+        let (project, submitter, Json(resources), Json(work)): (_, _, Json<Resources>, Json<Work>) =
+            sqlx::query_as(
+                "SELECT p.name, j.api_key_id, a.resources, a.work
              FROM attempts a JOIN projects p ON p.id = a.project_id LEFT JOIN jobs j ON j.id = a.job_id
              WHERE a.id = $1 AND a.work IS NOT NULL",
-        )
-        .bind(id)
-        .fetch_optional(self.db())
-        .await?
-        .ok_or_else(|| Error::not_found(codes::NOT_WANTED, "The attempt has ended."))?;
+            )
+            .bind(id)
+            .fetch_optional(self.db())
+            .await?
+            .ok_or_else(|| Error::not_found(codes::NOT_WANTED, "The attempt has ended."))?;
+        let has_trained = match &attempt.job_id {
+            Some(job_id) => jobs::has_begun(self.db(), job_id).await?,
+            None => false,
+        };
         let running_job = attempt.job_id.filter(|_| attempt.kind == AttemptKind::Run);
         let points: Vec<(Json<Manifest>, Option<SlurmWord>, bool)> = sqlx::query_as(
             "SELECT manifest, CASE WHEN cluster_id = $2 THEN attempt_id END, stored FROM checkpoints

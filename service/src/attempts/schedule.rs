@@ -22,6 +22,7 @@ struct Contender {
     gpus: i32,
     state: AttemptState,
     stopping: bool,
+    /// A command need never say that it trains, and until then counts from its start.
     training_seconds: Option<f64>,
     detail: String,
     held_by: Option<String>,
@@ -144,7 +145,8 @@ impl Service {
 async fn contenders(tx: &mut Transaction, cluster_id: &str) -> Result<Vec<Contender>> {
     Ok(sqlx::query_as(
         "SELECT id, job_id, project_id, priority, gpus, state, stop IS NOT NULL AS stopping, detail, held_by,
-                extract(epoch FROM now() - training_at)::float8 AS training_seconds,
+                extract(epoch FROM now() - coalesce(training_at, (
+                    SELECT started_at FROM jobs j WHERE j.id = job_id AND j.kind = 'command')))::float8 AS training_seconds,
                 state = 'waiting' AND job_id IS NOT NULL AND job_id IN (
                     SELECT job_id FROM checkpoints k JOIN clusters c ON c.id = k.cluster_id
                     WHERE c.id <> $1 AND store_rank IS NOT NULL AND last_seen_at > now() - interval '15 minutes'

@@ -10,6 +10,8 @@ use crate::{Error, Result, Transaction};
 pub(super) struct Sharing {
     embedded: bool,
     own_code: bool,
+    /// Turning own code off leaves the jobs that were accepted, and only resuming one asks again.
+    has_commands: bool,
     project_ids: Vec<String>,
     project_names: Vec<String>,
 }
@@ -21,7 +23,10 @@ impl Sharing {
             .execute(&mut **tx)
             .await?;
         Ok(sqlx::query_as(
-            "SELECT embedded, own_code, array(SELECT project_id FROM cluster_grants WHERE cluster_id = $1) AS project_ids,
+            "SELECT embedded, own_code,
+                    EXISTS (SELECT FROM jobs WHERE cluster_id = $1 AND kind = 'command' AND finished_at IS NULL
+                                AND paused_by IS DISTINCT FROM 'pause') AS has_commands,
+                    array(SELECT project_id FROM cluster_grants WHERE cluster_id = $1) AS project_ids,
                     array(SELECT p.name FROM cluster_grants JOIN projects p ON p.id = project_id
                           WHERE cluster_id = $1 ORDER BY 1) AS project_names
              FROM clusters WHERE id = $1",
@@ -37,10 +42,12 @@ impl Sharing {
             let problem = "this cluster runs as the service itself, so own code is for instance admins alone; attach one with a worker of its own";
             return Err(Error::invalid_value("allow_own_code", problem));
         }
-        let widens = !before.own_code || self.project_ids.iter().any(|id| !before.project_ids.contains(id));
+        let runs_own_code = self.own_code || (self.has_commands && !self.embedded);
+        let widens = (self.own_code && !before.own_code)
+            || self.project_ids.iter().any(|id| !before.project_ids.contains(id));
         let is_confirmed =
             confirmed.is_some_and(|ids| BTreeSet::from_iter(&ids) == BTreeSet::from_iter(&self.project_ids));
-        if !self.own_code || !widens || is_confirmed {
+        if !runs_own_code || !widens || is_confirmed {
             return Ok(());
         }
         let message = format!(

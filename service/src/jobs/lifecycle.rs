@@ -15,7 +15,7 @@ use tunery_protocol::{
 use tunery_queue::Suspension;
 
 use super::{
-    JobError, JobRow, JobStatus, Spec,
+    JobError, JobRow, JobStatus, Spec, has_begun,
     retry::{self, Record, Sequel},
 };
 use crate::{
@@ -82,7 +82,7 @@ impl JobRow {
     /// The cluster may not have described itself when the job was created. By now it has.
     async fn fit(&mut self, tx: &mut Transaction) -> Result<()> {
         // A job that has begun is not failed for limits that were lowered since: it waits, and says why.
-        if self.highest_step >= 0 && self.resources.gpus_per_node.is_some() {
+        if has_begun(&mut **tx, &self.id).await? && self.resources.gpus_per_node.is_some() {
             return Ok(());
         }
         self.resources =
@@ -207,7 +207,7 @@ impl JobRow {
             setbacks: self.setbacks,
             memory_level: self.memory_level,
             is_prepared: self.is_prepared,
-            has_trained: self.highest_step >= 0,
+            has_trained: has_begun(&mut **tx, &self.id).await?,
             is_command: self.spec.is_command(),
         };
         let (record, wait, said) = match retry::judge(&ended, record, first_wait) {

@@ -188,6 +188,16 @@ impl FineTune {
     }
 }
 
+/// Whether it has work to lose. A command need never report a step, so for it having started is enough.
+pub(crate) async fn has_begun(db: impl PgExecutor<'_>, id: &str) -> Result<bool> {
+    let begun = sqlx::query_scalar(
+        "SELECT highest_step >= 0 OR kind = 'command'
+                AND EXISTS (SELECT FROM attempts a WHERE job_id = $1 AND a.kind = 'run' AND nodes <> '{}')
+         FROM jobs WHERE id = $1",
+    );
+    Ok(begun.bind(id).fetch_one(db).await?)
+}
+
 pub(crate) async fn require_visible(db: impl PgExecutor<'_>, caller: &Caller, id: &str) -> Result<()> {
     let found =
         sqlx::query("SELECT FROM jobs WHERE project_id = $1 AND id = $2").bind(&caller.project_id).bind(id);

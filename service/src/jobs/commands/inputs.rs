@@ -114,7 +114,7 @@ impl JobRow {
             } else if let Some(id) = &input.job {
                 let wait =
                     sqlx::query("INSERT INTO job_inputs (job_id, name, source_job_id) VALUES ($1, $2, $3)");
-                wait.bind(&self.id).bind(name).bind(id).execute(&mut **tx).await?;
+                wait.bind(&self.id).bind(format!("inputs/{name}")).bind(id).execute(&mut **tx).await?;
             } else if let Some(model) = input.model.as_ref().filter(|model| models::is_own(model)) {
                 let id = Tuned::find(&mut **tx, &self.project_id, model).await.map_err(about)?.id;
                 let hold = sqlx::query(

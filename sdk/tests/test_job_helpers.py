@@ -151,6 +151,14 @@ def test_a_committed_checkpoint_is_never_replaced(run_folder, save):
     assert (run_folder / "checkpoints/step-5/weights").read_text() == "w"
 
 
+@pytest.mark.parametrize("step", [-1, 4, 2**32])
+def test_a_step_that_could_never_be_resumed_from_is_refused(run_folder, save, step):
+    save(5)
+    with pytest.raises(ValueError, match="step"):
+        save(step)
+    assert saved_steps(run_folder) == [5]
+
+
 def test_a_link_in_a_checkpoint_is_refused(run_folder):
     with pytest.raises(ValueError, match="only plain files"), job.checkpoint(5) as folder:
         (folder / "weights").symlink_to(run_folder)

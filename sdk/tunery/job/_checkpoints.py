@@ -17,6 +17,7 @@ from tunery.job._process import current, local_rank, rank
 
 MANIFEST = "manifest.json"
 KEPT = 10
+LAST_STEP = 2**32 - 1
 # How long a rank whose folder was removed under it leaves for the rank that did so to report why.
 FIRST_CAUSE_SECONDS = 5
 
@@ -61,8 +62,11 @@ def checkpoint(
 
 def unsaved(step: int) -> int:
     step = int(step)
-    if step < 0 or step in current().saved_steps:
-        raise ValueError(f"Step {step} is negative or already saved; give each checkpoint its own step.")
+    if not 0 <= step <= LAST_STEP:
+        raise ValueError(f"A checkpoint's step is from 0 to {LAST_STEP}, not {step}; count in larger units.")
+    # A job goes on from its highest step, so a lower one would never be used.
+    if step <= (newest := max(current().saved_steps, default=-1)):
+        raise ValueError(f"Step {newest} is already saved; give each checkpoint a higher step than the last.")
     return step
 
 

@@ -208,3 +208,16 @@ def test_jobs_wait_for_slow_imports_which_survive_a_kill(importer, allowed):
     assert "Line 4" in client.wait(bad["id"], "failed")["error"]["message"]
     until(lambda: client.attempts(good["id"]))
     assert client.job(good["id"])["hyperparameters"]["n_epochs"] == 50
+
+
+def test_one_projects_slow_imports_hold_up_no_other_projects(importer, client, allowed):
+    gate = threading.Event()
+    allowed.pages |= {"/slow.jsonl": Page(DATA, gate=gate), "/quick.jsonl": Page(DATA)}
+    try:
+        slow = [client.post(IMPORTS, url=f"{allowed.url}/slow.jsonl")["id"] for _ in range(6)]
+        until(lambda: len(allowed.requests) == 4)
+        assert fetch(importer.client.in_new_project(), url=f"{allowed.url}/quick.jsonl").status == "processed"
+        assert [path for path, _ in allowed.requests] == ["/slow.jsonl"] * 4 + ["/quick.jsonl"]
+    finally:
+        gate.set()
+    assert {client.settled(file).status for file in slow} == {"processed"}

@@ -25,6 +25,18 @@ pub enum Kind {
     DeleteProject,
 }
 
+impl Kind {
+    /// Past [`AT_ONCE`], a project that has none in hand may still begin one, so that it need not wait for another
+    /// project's large files.
+    fn ceiling(self) -> usize {
+        match self {
+            Self::FetchFile => 32,
+            Self::ReadFile => 8,
+            Self::AdmitJob | Self::DeleteProject => AT_ONCE,
+        }
+    }
+}
+
 pub enum Status {
     Done,
     /// What it needs is not there yet.
@@ -66,7 +78,10 @@ impl Service {
         let mut changes = self.changes.subscribe(Topic::Chores);
         let mut running = JoinSet::new();
         while !self.shutdown.is_cancelled() {
-            let claimed = if running.len() < AT_ONCE { self.claim_chore(kind).await } else { Ok(None) };
+            let claimed = match running.len() {
+                busy if busy < kind.ceiling() => self.claim_chore(kind, busy < AT_ONCE).await,
+                _ => Ok(None),
+            };
             match claimed {
                 Ok(Some(chore)) => {
                     running.spawn(self.clone().run_chore(chore));
@@ -85,15 +100,20 @@ impl Service {
         while running.join_next().await.is_some() {}
     }
 
-    async fn claim_chore(&self, kind: Kind) -> Result<Option<Chore>> {
+    async fn claim_chore(&self, kind: Kind, of_any_project: bool) -> Result<Option<Chore>> {
         Ok(sqlx::query_as(
             "UPDATE chores SET due_at = now() + $2, crashes = crashes + 1
-             WHERE kind = $1 AND subject_id = (SELECT subject_id FROM chores WHERE kind = $1 AND due_at <= now()
-                                               ORDER BY due_at LIMIT 1 FOR UPDATE SKIP LOCKED)
+             WHERE kind = $1 AND subject_id = (
+                 SELECT subject_id FROM chores c WHERE kind = $1 AND due_at <= now()
+                     AND ($3 OR (SELECT project_id FROM files WHERE id = c.subject_id) NOT IN (
+                         SELECT project_id FROM chores JOIN files ON id = subject_id
+                         WHERE kind = $1 AND crashes > 0 AND due_at > now()))
+                 ORDER BY due_at LIMIT 1 FOR UPDATE SKIP LOCKED)
              RETURNING kind, subject_id, crashes - 1 AS crashes, failures",
         )
         .bind(kind)
         .bind(CLAIM)
+        .bind(of_any_project)
         .fetch_optional(self.db())
         .await?)
     }

@@ -125,6 +125,16 @@ def test_a_network_is_held_after_guesses_at_many_accounts(site, ada):
     assert attempt(site.url, ada.email, PASSWORD, "2001:db8:1::4").is_success
 
 
+def test_slips_that_are_put_right_do_not_hold_a_shared_address(site, ada):
+    address = next(ADDRESSES)
+    assert attempt(site.url, new_email(), "wrong", address).status_code == 401
+    shared = f"account = '' AND address = '{address}/32'"
+    servers.sql(site.database_url, f"UPDATE password_guesses SET guesses = 97 WHERE {shared}")
+    tries = [attempt(site.url, ada.email, typed, address) for typed in ["slip", "slip", PASSWORD] * 2]
+    assert [answer.status_code for answer in tries] == [401, 401, 200] * 2
+    assert servers.sql(site.database_url, f"SELECT guesses FROM password_guesses WHERE {shared}") == "97"
+
+
 def test_a_changed_password_ends_the_other_sessions_and_open_links(site, ada):
     other, link, route = ada.again(), site.admin("sign-in-link", ada.email), f"{ME}/password"
     change = {"current_password": PASSWORD, "new_password": "a new and long one"}

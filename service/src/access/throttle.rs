@@ -55,15 +55,21 @@ impl Guess {
         Ok(guess)
     }
 
-    /// The password was right. Wrong ones from elsewhere, or for other accounts, still count.
+    /// The password was right, so the wrong ones for this account from here were slips. They no longer count against
+    /// the address, which a whole lab may share. Those from elsewhere, or for other accounts, still do.
     pub async fn forgive(self, db: &PgPool) -> Result<()> {
-        for (account, address, _) in self.counters() {
+        let (account, address) = (self.account.as_str(), self.address.as_str());
+        let slips = sqlx::query_scalar(
+            "DELETE FROM password_guesses WHERE account = $1 AND address = $2 RETURNING guesses",
+        );
+        let slips: Option<i32> = slips.bind(account).bind(address).fetch_optional(db).await?;
+        for (account, address, forgiven) in [(account, "", 1), ("", address, slips.unwrap_or(0))] {
             sqlx::query(
-                "UPDATE password_guesses SET guesses = CASE WHEN '' IN (account, address) THEN greatest(guesses - 1, 0) ELSE 0 END
-                 WHERE account = $1 AND address = $2",
+                "UPDATE password_guesses SET guesses = greatest(guesses - $3, 0) WHERE account = $1 AND address = $2",
             )
             .bind(account)
             .bind(address)
+            .bind(forgiven)
             .execute(db)
             .await?;
         }

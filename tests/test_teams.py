@@ -103,6 +103,14 @@ def test_a_link_ends_with_its_time_or_with_its_makers_right(admin, team):
     until(lambda: not is_open(brief))
 
 
+def test_a_reset_leaves_no_way_back_to_whoever_had_the_account(admin, team):
+    stolen = new_user(admin, instance_admin=True)
+    links = [stolen.post(team.invitations, email=new_email(), role="owner")["link"]]
+    links.append(stolen.post("/v1/users", email=new_email(), instance_admin=True)["link"])
+    admin.post(f"/v1/users/{stolen.id}", reset_sign_in=True)
+    assert {code(post(admin.url, link, password=PASSWORD), 404) for link in links} == {"link_not_found"}
+
+
 def test_a_session_chooses_among_its_users_projects(admin, team):
     ada, second, foreign = new_user(admin), Team(admin), Team(admin)
     assert ada.get(ME)["projects"] == [] and refused(ada, 403, "GET", "/v1/files") == "no_project"

@@ -194,6 +194,10 @@ impl Database {
         if disables || changes.reset_sign_in {
             sessions::end_all(&mut tx, &id, None).await?;
         }
+        if changes.reset_sign_in {
+            // Whoever had the account could otherwise come back through a link that they made with it.
+            sqlx::query("DELETE FROM links WHERE maker_user_id = $1").bind(&id).execute(&mut *tx).await?;
+        }
         keys::revoke_those_of(&mut tx, actor, &id, changes.reset_sign_in).await?;
         links::discard_dead(&mut tx).await?;
         commit_access_change(tx).await?;

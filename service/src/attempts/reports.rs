@@ -119,7 +119,8 @@ impl Service {
         let update = sqlx::query("UPDATE attempts SET saved_step = $2 WHERE id = $1");
         update.bind(id).bind(i64::from(manifest.step)).execute(&mut *tx).await?;
         if let Some(job) = job.filter(|job| !job.status.is_final()) {
-            job.add_checkpoint(&mut tx, &worker.cluster_id, id, manifest).await?;
+            job.add_checkpoint(&mut tx, &worker.cluster_id, id, attempt.number, manifest).await?;
+            self.bound_volume(&mut tx, &job).await?;
         }
         changes::announce(&mut *tx, Topic::Attempts).await?;
         Ok(tx.commit().await?)

@@ -13,7 +13,7 @@ use tunery_protocol::{
 use utoipa::{IntoParams, ToSchema};
 
 use self::retention::{Copies, Fate};
-use super::{JobRow, view::Job};
+use super::{JobRow, journal::Entry, view::Job};
 use crate::{
     Error, Result, Service, Transaction,
     access::Caller,
@@ -81,6 +81,7 @@ impl JobRow {
         tx: &mut Transaction,
         cluster_id: &str,
         attempt_id: &str,
+        attempt: i32,
         manifest: Manifest,
     ) -> Result<()> {
         let id = new_id("ftckpt_");
@@ -100,7 +101,9 @@ impl JobRow {
             events::about_job(tx, &self.id, JobNews::CheckpointSaved { id: &id, step: manifest.step })
                 .await?;
         }
-        self.note(tx, Level::Info, &format!("Saved a checkpoint at step {}.", manifest.step)).await
+        // As the attempt's own message, which is bounded: a job's code decides how often it saves.
+        let said = format!("Saved a checkpoint at step {}.", manifest.step);
+        self.record(tx, attempt, vec![Entry::message(Timestamp::now(), Level::Info, &said)]).await
     }
 
     /// An attempt goes on from the newest that it could read, so any newer one is of no use.

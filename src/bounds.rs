@@ -27,7 +27,7 @@ pub struct BoundOptions {
     /// A client that sends or reads next to nothing for this long is cut off.
     #[arg(long, env = "TUNERY_CLIENT_TIMEOUT_SECONDS", default_value_t = 120, value_parser = value_parser!(u64).range(1..=86_400))]
     client_timeout_seconds: u64,
-    /// Addresses or ranges whose X-Forwarded-For and X-Forwarded-Proto are believed, set apart by commas.
+    /// Addresses or ranges whose X-Forwarded-For is believed, set apart by commas.
     #[arg(long, env = "TUNERY_TRUSTED_PROXIES", value_parser = ranges, default_value = "", hide_default_value = true)]
     trusted_proxies: Ranges,
     /// How much of a job's output is kept, over all its attempts.

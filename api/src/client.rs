@@ -9,25 +9,20 @@ use ipnet::IpNet;
 #[derive(Clone, Copy, Debug)]
 pub struct Peer {
     pub address: IpAddr,
-    pub tls: bool,
 }
 
 /// In the extensions of each request that reaches a handler.
 #[derive(Clone, Copy, Debug)]
 pub struct Client {
     pub address: IpAddr,
-    pub https: bool,
 }
 
 impl Client {
     pub fn behind(peer: Peer, headers: &HeaderMap, proxies: &[IpNet]) -> Self {
         let trusted = |address: IpAddr| proxies.iter().any(|range| range.contains(&address));
-        let mut client = Self { address: peer.address.to_canonical(), https: peer.tls };
+        let mut client = Self { address: peer.address.to_canonical() };
         if !trusted(client.address) {
             return client;
-        }
-        if let Some(scheme) = last_first(headers, "x-forwarded-proto").last() {
-            client.https = scheme.eq_ignore_ascii_case("https");
         }
         // Each proxy appends its own peer. What stands before the first stranger is that stranger's claim.
         for hop in last_first(headers, "x-forwarded-for") {

@@ -102,17 +102,17 @@ impl Host {
     ) {
         // Streamed tokens are tiny writes, which Nagle's algorithm would hold back.
         _ = stream.set_nodelay(true);
-        let (socket, plain) = (Socket::new(stream, self.timeout, place), Peer { address, tls: false });
-        let Some(tls) = tls else { return self.converse(socket, plain).await };
+        let (socket, peer) = (Socket::new(stream, self.timeout, place), Peer { address });
+        let Some(tls) = tls else { return self.converse(socket, peer).await };
         match self.in_time(socket.first_byte()).await {
             Some(HANDSHAKE) => {
                 if let Some(secured) = self.in_time(tls.acceptor().accept(socket)).await {
-                    self.converse(secured, Peer { address, tls: true }).await;
+                    self.converse(secured, peer).await;
                 }
             }
             Some(_) => {
                 self.router = tunery_api::for_peers_only(self.router);
-                self.converse(socket, plain).await;
+                self.converse(socket, peer).await;
             }
             None => {}
         }

@@ -59,7 +59,8 @@ SELECT k.id, sha256, project_id, user_id, expires_at, last_used_at,
     CASE WHEN held IN ('owner', k.role) OR k.role = 'viewer' THEN k.role ELSE held END AS role,
     k.instance_admin AND u.instance_admin IS NOT FALSE AS instance_admin
 FROM api_keys k LEFT JOIN users u ON u.id = k.user_id,
-    LATERAL (SELECT CASE WHEN user_id IS NULL THEN 'owner' ELSE role_of(user_id, project_id) END AS held) h
+    -- OFFSET keeps the planner from calling role_of once for each mention of `held`.
+    LATERAL (SELECT CASE WHEN user_id IS NULL THEN 'owner' ELSE role_of(user_id, project_id) END AS held OFFSET 0) h
 WHERE revoked_at IS NULL AND coalesce(expires_at, 'infinity') > now() AND held IS NOT NULL;
 
 -- One-time links. An invitation names a project, a role and an address; the others name a user.

@@ -9,6 +9,8 @@ use crate::{ByteStream, Result, Service, storage};
 
 /// Files that lie within this much of a pack are fetched in one read.
 const READ_BYTES: u64 = 4 << 20;
+/// Files with the same content share their bytes, so a read may give far more than it took.
+const FILES_AT_ONCE: usize = 256;
 const BLOCK: u64 = 512;
 /// Fixed, and late enough for zip files and wheels that are built from the code.
 const MODIFIED: u64 = 1_577_836_800;
@@ -29,6 +31,8 @@ impl Service {
             match reads.last_mut() {
                 Some((_, near))
                     if near[0].pack == packed.pack
+                        && near.len() < FILES_AT_ONCE
+                        && packed.file.bytes <= READ_BYTES / 64
                         && near[0].file.bytes <= READ_BYTES
                         && packed.end() - near[0].start <= READ_BYTES =>
                 {
@@ -63,7 +67,9 @@ impl Service {
                 bytes.slice((packed.start - range.start) as usize..(packed.end() - range.start) as usize);
             entry(packed.file, stream::iter([Ok(own)]).boxed(), key.clone())
         };
-        Ok(stream::iter(files).map(cut).try_flatten().boxed())
+        // As one chunk, since each costs the receiver a read.
+        let joined = stream::iter(files).map(cut).try_flatten().map_ok(Vec::from).try_concat().await?;
+        Ok(stream::iter([Ok(joined.into())]).boxed())
     }
 }
 

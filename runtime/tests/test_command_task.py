@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -152,6 +153,23 @@ def test_a_secret_is_masked_wherever_a_write_ends():
     for size in range(1, len(text) + 1):
         chunks = [text[at : at + size] for at in range(0, len(text), size)]
         assert shown(chunks, secrets) == (masked, masked.strip())
+
+
+@pytest.mark.parametrize("secret", ["pä'ss\\word", "pä\"ss'word", "pa\\'ssword\\"])
+def test_a_secret_is_masked_however_python_or_json_quotes_it(secret):
+    script = """if True:
+        import json, os
+        from tunery.job._secrets import mask
+        for text in os.environ["TOKEN"], '"' + os.environ["TOKEN"]:
+            quoted = [repr(text), ascii(text), text.encode()]
+            quoted += [json.dumps(text), json.dumps(text, ensure_ascii=False)]
+            print(*quoted)
+            os.write(2, mask(" ".join(map(str, quoted))).encode())
+    """
+    env = {"TOKEN": secret, "TUNERY_SECRET_VARIABLES": "TOKEN", "PYTHONUTF8": "1", "PYTHONPATH": PYTHONPATH}
+    said = subprocess.run([sys.executable, "-c", script], env=env, capture_output=True, check=True)
+    for masked in shown([said.stdout], [secret])[0], said.stderr.decode():
+        assert masked.count("***") == 10 and "word" not in masked
 
 
 def test_a_secret_is_masked_where_a_long_line_is_cut():

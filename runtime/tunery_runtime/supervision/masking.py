@@ -40,7 +40,11 @@ def _forms(value: str) -> list[str]:
     """As it is, as Python and JSON quote it, and line by line. `tunery.job` masks the same."""
     value = value.strip()
     lines = [line.strip() for line in value.splitlines() if len(line.strip()) >= SHORTEST_LINE]
-    return [value, repr(value)[1:-1], json.dumps(value)[1:-1], *lines]
+    # Python escapes an apostrophe only in a text that also has a double quote.
+    reprs = [repr(value + '"')[1:-2], ascii(value + '"')[1:-2], repr(os.fsencode(value + '"'))[2:-2]]
+    reprs += [form.replace("\\'", "'") for form in reprs]
+    jsons = [json.dumps(value, ensure_ascii=escaped)[1:-1] for escaped in (True, False)]
+    return [value, *reprs, *jsons, *lines]
 
 
 def _start_of_unfinished(form: bytes, data: bytes) -> int:

@@ -9,9 +9,14 @@ SHORTEST_LINE = 6
 
 
 def _forms(value: str) -> list[str]:
+    """The supervisor has the same. It cannot import this package, which sets signal handlers."""
     value = value.strip()
     lines = [line.strip() for line in value.splitlines() if len(line.strip()) >= SHORTEST_LINE]
-    return [value, repr(value)[1:-1], json.dumps(value)[1:-1], *lines] if value else []
+    # Python escapes an apostrophe only in a text that also has a double quote.
+    reprs = [repr(value + '"')[1:-2], ascii(value + '"')[1:-2], repr(os.fsencode(value + '"'))[2:-2]]
+    reprs += [form.replace("\\'", "'") for form in reprs]
+    jsons = [json.dumps(value, ensure_ascii=escaped)[1:-1] for escaped in (True, False)]
+    return [value, *reprs, *jsons, *lines] if value else []
 
 
 # Read at import, since a script may take a secret out of its environment.

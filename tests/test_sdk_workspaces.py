@@ -194,6 +194,15 @@ def test_a_pull_never_writes_or_removes_through_a_link(sdk, here, tmp_path):
     assert (read(outside), read(here / "real")) == ({"file": "outside"}, {"a": "new"})
 
 
+def test_a_file_that_is_a_link_outlives_the_removal_of_its_target(sdk, tmp_path):
+    here = write(tmp_path / "linked", {"old": "content"})
+    (here / "new").symlink_to("old")
+    sdk.workspaces.push("code", here)
+    sdk.workspaces.push("code", write(tmp_path / "moved", {"new": "content"}))
+    sdk.workspaces.pull("code", here)
+    assert read(here) == {"new": "content"}
+
+
 def test_nothing_is_pulled_into_git(sdk, client, there):
     files = [{**sdk.workspaces.files("code")[0], "path": ".git/config"}]
     client.post("/v1/workspaces/code/snapshots", files=files)

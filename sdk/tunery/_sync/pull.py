@@ -47,6 +47,7 @@ class Plan:
         for path in sorted(shared.keys() - remote.keys()):
             self._judge_removed(path)
         self._going = {root / path for path in self.remove}
+        self._going_files = {_identity(place.lstat()) for place in self._going}
         conflicts = [path for path in sorted(remote) if not self._judge(path)]
         if conflicts:
             raise LocalChanges(conflicts)
@@ -71,6 +72,10 @@ class Plan:
         """False for a conflict."""
         local, shared, wanted = self._version(path), self._shared.get(path), self._remote[path].version
         if local == wanted:
+            # A link, or a name in another case where that is the same file, would go with the removed path.
+            if self._going_files and _identity((self._root / path).stat()) in self._going_files:
+                self._require_room(path, below(self._root, path))
+                self.write.append(path)
             return True
         folder = path.rpartition("/")[0]
         if local == ABSENT and folder in self._clear_folders:
@@ -156,6 +161,10 @@ class Plan:
                 Path(folder).rmdir()
         place.parent.mkdir(parents=True, exist_ok=True)
         file.replace(place)
+
+
+def _identity(found: os.stat_result) -> tuple[int, int]:
+    return found.st_dev, found.st_ino
 
 
 def _stamp(place: Path) -> str:

@@ -93,6 +93,8 @@ def test_local_inputs_secrets_and_outputs_make_a_pipeline(shell, name):
     assert (shell.folder / file["local_path"]).read_text() == "abcdhunter2\n"
     assert "cut" not in shell.run("workspace", "diff").stdout
     assert "It has: logs, outputs." in shell.error("download", name, "model")
+    assert "no attempt 9" in shell.error("logs", name, "--attempt", 9)
+    assert "`--host`" in shell.error("secrets", "set", name, "--host", "https://example.org", stdin="x")
     assert name in shell.run("secrets", "list").stdout
     shell.run("secrets", "delete", name)
     assert name not in [secret["name"] for secret in shell.json("secrets", "list")]

@@ -140,7 +140,7 @@ class Job(types.Job):
         return downloads.read(self._http, self._artifact(path))
 
     def download(self, target: AnyPath, path: str = "") -> list[Path]:
-        """Every artifact, those in the folder `path`, or the one file. What is there already is skipped."""
+        """Every artifact, those in the folder `path`, or the one file. Files that differ are replaced."""
         return downloads.save_tree(self._http, self._artifact, list(self.artifacts()), path, Path(target))
 
     def download_checkpoint(self, checkpoint_id: str, target: AnyPath, path: str = "") -> list[Path]:

@@ -25,11 +25,12 @@ def download(args: Namespace) -> None:
     if not chosen:
         raise Problem(f"{job.id} is {job.status}, and has left nothing to download.", code="not_found")
     folder = Path(args.to or job.id)
-    for path in wanted or [""]:
-        job.download(folder / path, path)
     if not args.to:
         # The folder is likely to lie in the user's code, and the next `tunery run` would send it all back.
+        folder.mkdir(exist_ok=True)
         (folder / ".tuneryignore").write_text("*\n")
+    for path in wanted or [""]:
+        job.download(folder / path, path)
     service.confirm(
         args,
         [{**artifact, "local_path": str(folder / artifact.path)} for artifact in chosen],

@@ -23,6 +23,8 @@ _COMMANDS = {
     "POST /v1/files": "tunery data upload",
     "POST /v1/secrets": "tunery secrets set",
 }
+#: Fields whose flag has another name.
+_FLAGS = {"start_date": "--since", "end_date": "--until", "group_by": "--by", "hosts": "--host"}
 
 
 def explain(error: BaseException, as_json: bool) -> int:
@@ -49,6 +51,8 @@ def _problem(error: BaseException) -> Problem:
         message = str(error).replace(", and POST makes one", "")
         for route, command in _COMMANDS.items():
             message = re.sub(rf"{route}(?![\w/?])", f"`{command}`", message)
+        for field, flag in _FLAGS.items():
+            message = message.replace(f"`{field}`", f"`{flag}`")
         remedy = " Run `tunery login`." if isinstance(error, tunery.AuthenticationFailed) else ""
         return Problem(
             f"{message}{remedy}", errors.UNAVAILABLE if passing else errors.REFUSED, error.code or "refused"

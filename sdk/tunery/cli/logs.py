@@ -9,6 +9,7 @@ from contextlib import closing
 from typing import TYPE_CHECKING, TextIO
 
 from tunery.cli import following, service, terminal
+from tunery.cli.errors import Problem
 
 if TYPE_CHECKING:
     from tunery import Job
@@ -56,6 +57,8 @@ class LogPrinter:
 
 def logs(args: Namespace) -> int:
     job = service.find_job(service.connect(), args.job)
+    if args.attempt is not None and (job.has_ended or not args.follow):
+        _require_attempt(job, args.attempt)
     if not args.follow:
         with closing(LogPrinter(sys.stdout, job.compute.nodes > 1 and args.node is None)) as printer:
             for lines in job.logs(attempt=args.attempt, node=args.node):
@@ -85,6 +88,13 @@ def follow(job: Job, to_stderr: bool, attempt: int | None = None, node: int | No
                 printer.note(*following.styled_message(event.data))
             elif event.type == "status" and job.status in following.WAITING:
                 printer.note(job.status_detail, "dim")
+
+
+def _require_attempt(job: Job, number: int) -> None:
+    if all(attempt.number != number for attempt in job.attempts()):
+        raise Problem(
+            f"{job.id} has no attempt {number}. `tunery jobs {job.id}` lists them.", code="not_found"
+        )
 
 
 def _is_wanted(lines: LogLines, attempt: int | None, node: int | None) -> bool:

@@ -12,7 +12,7 @@ from PIL import Image
 
 from faults.gates import Gates
 from harness import accounts, cluster, containers, examples, pythons, sites, ssh, tuneryd, web
-from harness.examples import EXAMPLES, Terminal, curve, reach_step
+from harness.examples import EXAMPLES, Example, curve, reach_step
 from harness.waiting import until
 from nvidia_stand_in import Driver
 
@@ -35,7 +35,7 @@ def service(tmp_path, postgres, s3, hub):
 def test_llama_a_gated_model_is_tuned_with_live_curves_and_answers_its_prompt(
     service, slurm, hub, tiny_files, tmp_path
 ):
-    client, user = service.client, Terminal(tmp_path, "llama-lora", service.client)
+    client, user = service.client, Example(tmp_path, "llama-lora", service.client)
     twin = user.settings("cpu.yaml")
     hub.publish(twin["model"], tiny_files, token="hf_granted", gated=True)
     driver, gates = Driver(tmp_path / "driver"), Gates(tmp_path / "gates")
@@ -48,17 +48,16 @@ def test_llama_a_gated_model_is_tuned_with_live_curves_and_answers_its_prompt(
     # A model that knows no language yet needs more teaching.
     tune = ["-f", "cpu.yaml", "--epochs", 100, "--learning-rate", 5e-3, *ONE_GPU]
     with service.new_worker(slurm, profile=profile):
-        refused = user.attempt("-m", "tunery", "tune", *tune)
-        assert refused.returncode == 2 and "HF_TOKEN" in refused.stderr
-        user.tunery("secrets", "set", "HF_TOKEN", typed="hf_granted")
-        job_id = user.start("tune", *tune)
+        assert "HF_TOKEN" in user.run("tune", *tune, status=2).stderr
+        user.run("secrets", "set", "HF_TOKEN", stdin="hf_granted")
+        job_id = user.detach("tune", *tune)
 
         reach_step(client, job_id, 5)
         for name in "train_loss", "grad_norm", "learning_rate", "epoch":
             assert list(curve(client, job_id, name)) == [1, 2, 3, 4, 5], "while the job is held in its sixth"
         gates.order_others(through=sys.maxsize)
-        watched = user.tunery("watch", job_id)
-        answer = user.tunery("chat", job_id, *twin["sample_prompts"], "--temperature", 0)
+        watched = user.run("watch", job_id).stdout
+        answer = user.run("chat", job_id, *twin["sample_prompts"], "--temperature", 0).stdout
 
     assert "step 200/200" in watched and "1 GPU 90% busy" in watched
     [sample] = client.job(job_id)["samples"]
@@ -71,7 +70,7 @@ def test_diffusion_a_job_waits_unbilled_for_its_node_to_boot_and_its_model_draws
         red, _, blue = np.asarray(Image.open(user.folder / "picture.png")).mean((0, 1))
         return red - blue
 
-    client, user = service.client, Terminal(tmp_path, "diffusion-lora", service.client)
+    client, user = service.client, Example(tmp_path, "diffusion-lora", service.client)
     twin = tmp_path / "twin"
     twin.mkdir()
     for name in "cpu.yaml", "cpu.toml":
@@ -81,9 +80,9 @@ def test_diffusion_a_job_waits_unbilled_for_its_node_to_boot_and_its_model_draws
     profile["slurm"]["partitions"].append({"name": "cpu", "gpus_per_node": 0})
     service.admin("allow-own-code", "hpc", "--yes")
     with cluster.slurm(nodes=1, cloud_nodes=1) as slurm, service.new_worker(slurm, profile=profile):
-        user.tunery("run", "-f", "make-twin.yaml", "--cpus-per-node", 1)
-        user.tunery("download", "last", "-o", twin)
-        job_id = user.start("tune", "-f", "cpu.yaml", *ONE_GPU)
+        user.run("run", "-f", "make-twin.yaml", "--cpus-per-node", 1)
+        user.run("download", "last", "-o", twin)
+        job_id = user.detach("tune", "-f", "cpu.yaml", *ONE_GPU)
 
         sites.detail(client, job_id, "nodes are starting")
         # Slurm counts whole seconds, so a shorter boot could go unnoticed.
@@ -130,7 +129,7 @@ def in_apptainer(account, python, scratch, mounts):
 def test_locked_down_a_long_run_outlives_a_bad_node_and_a_dead_one_and_is_accounted(
     service, hub, tiny_files, tmp_path
 ):
-    client, user = service.client, Terminal(tmp_path, "locked-down-cluster", service.client)
+    client, user = service.client, Example(tmp_path, "locked-down-cluster", service.client)
     hub.publish(user.settings("cpu.yaml")["model"], tiny_files)
     user.python("make_corpus.py")
     with (
@@ -155,7 +154,9 @@ def test_locked_down_a_long_run_outlives_a_bad_node_and_a_dead_one_and_is_accoun
             },
         )
         with service.new_worker(slurm, profile=profile, SLURM_CONF=None):
-            job_id = user.start("tune", "-f", "cpu.yaml", "--max-steps", 30, "--full", "--nodes", 2, *ONE_GPU)
+            job_id = user.detach(
+                "tune", "-f", "cpu.yaml", "--max-steps", 30, "--full", "--nodes", 2, *ONE_GPU
+            )
             struck = reach_step(client, job_id, 14)
             until(lambda: 10 in client.checkpoint_steps(job_id))
             assert slurm.node_states()["n1"] == "drained"

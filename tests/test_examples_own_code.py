@@ -10,7 +10,7 @@ import pytest
 import tiny_classifiers
 from faults.gates import Gates
 from harness import examples, materials, sites, web
-from harness.examples import EXAMPLES, ROOT, Terminal, curve, reach_step
+from harness.examples import EXAMPLES, ROOT, Example, curve, reach_step
 
 TWO_NODES = ["--nodes", 2, "--gpus-per-node", 1, "--processes-per-node", 1, "--cpus-per-node", 1]
 WEIGHTS = "model/model.safetensors"
@@ -28,15 +28,15 @@ def variables(gates):
 
 
 def test_timm_a_cpu_job_feeds_a_sweep_on_two_nodes_in_a_conda_environment(service, slurm, hub, tmp_path):
-    client, user = service.client, Terminal(tmp_path, "timm-classifier", service.client)
+    client, user = service.client, Example(tmp_path, "timm-classifier", service.client)
     base = user.settings("cpu.yaml")["inputs"]["base"]["model"]
     materials.publish(hub, base, tiny_classifiers.build_image, tmp_path / "base")
     user.python("make_archive.py")
     service.admin("allow-own-code", "hpc", "--yes")
     partitions = [{"name": "train", "gpus_per_node": 8}, {"name": "cpu", "gpus_per_node": 0}]
     with service.new_worker(slurm, profile={"pretend_gpus": True, "slurm": {"partitions": partitions}}):
-        unpack = user.start("run", "-f", "prepare.yaml")
-        sweep = user.start("run", "-f", "cpu.yaml", "--input", f"pets={unpack}/images", *TWO_NODES).split()
+        unpack = user.detach("run", "-f", "prepare.yaml")
+        sweep = user.detach("run", "-f", "cpu.yaml", "--input", f"pets={unpack}/images", *TWO_NODES).split()
         timid, bold = (client.wait(job_id, timeout=600)["id"] for job_id in sweep)
 
     assert [run["nodes"] for run in client.runs(unpack)] == [["c1"]]
@@ -54,14 +54,14 @@ def test_timm_a_cpu_job_feeds_a_sweep_on_two_nodes_in_a_conda_environment(servic
     ranked = user.json("jobs", "--experiment", "pets", "--rank-by", "valid_accuracy:max")
     assert [job["id"] for job in ranked] == [bold, timid, unpack]
     assert curve(client, bold, "valid_accuracy")[48] > 0.9 > curve(client, timid, "valid_accuracy")[48]
-    user.tunery("download", bold, "model", "-o", "outputs")
+    user.run("download", bold, "model", "-o", "outputs")
     labels = json.loads((user.folder / "outputs/model/config.json").read_text())["label_names"]
     assert labels == ["ginger", "russian_blue", "white"]
 
 
 def bert_user(home, client=None):
     """The twin is long enough to be interrupted by hand. Here it takes 30 steps in each phase."""
-    user = Terminal(home, "bert-own-script", client)
+    user = Example(home, "bert-own-script", client)
     user.edit("tiny.yml", r"{steps: \d+", "{steps: 30")
     user.python("make_corpus.py")
     return user
@@ -70,7 +70,7 @@ def bert_user(home, client=None):
 def test_bert_the_rehearsal_needs_no_service_and_resumes_in_the_phase_that_it_was_given(tmp_path):
     user = bert_user(tmp_path)
     rehearsal = ["--local", "--suspend-seconds", 1, "--life-state", 1]
-    said = user.tunery("run", *rehearsal, "--", "python", "bert.py", "-c", "tiny.yml")
+    said = user.run("run", *rehearsal, "--", "python", "bert.py", "-c", "tiny.yml").stdout
     first, second = re.findall(r"Phase (\d), .* after step (\d+)", said)
     assert first == ("1", "30") and second[0] == "1" and int(second[1]) > 30
     assert (user.folder / "outputs" / WEIGHTS).exists()
@@ -85,16 +85,16 @@ def test_bert_a_preempted_script_resumes_its_own_code_and_ends_with_an_unbroken_
     gates.order_others(through=30)
     service.admin("allow-own-code", "hpc", "--yes")
     with service.new_worker(slurm, profile=examples.site(EXAMPLES / "bert-own-script/a100.toml")):
-        preempted = user.start("run", "-f", "cpu.yaml", *TWO_NODES, *variables(gates))
-        unbroken = user.start("run", "-f", "cpu.yaml", *TWO_NODES)
+        preempted = user.detach("run", "-f", "cpu.yaml", *TWO_NODES, *variables(gates))
+        unbroken = user.detach("run", "-f", "cpu.yaml", *TWO_NODES)
         (user.folder / "bert.py").write_text("half-way through an edit")
-        assert "bert.py" in user.tunery("workspace", "diff")
-        user.tunery("workspace", "push")
+        assert "bert.py" in user.run("workspace", "diff").stdout
+        user.run("workspace", "push")
         client.wait(unbroken, timeout=600)
 
         reach_step(client, preempted, 30)
         everything = ["--nodes", 3, "--gpus-per-node", 8, "--no-distribution", "--no-code"]
-        user.tunery("run", "--priority", "high", *everything, "--", "true")
+        user.run("run", "--priority", "high", *everything, "--", "true")
         gates.order_others(through=sys.maxsize)
         client.wait(preempted)
 
@@ -139,7 +139,7 @@ def bring_data(user):
 
 @pytest.mark.parametrize("example", FULL_SIZE)
 def test_the_full_sized_job_is_accepted_by_its_site(service, slurm, hub, tiny_files, tmp_path, example):
-    client, user = service.client, Terminal(tmp_path, example, service.client)
+    client, user = service.client, Example(tmp_path, example, service.client)
     (path, shape), real = FULL_SIZE[example], user.settings("a100.yaml")
     bring_data(user)
     if example == "diffusion-lora":
@@ -154,8 +154,8 @@ def test_the_full_sized_job_is_accepted_by_its_site(service, slurm, hub, tiny_fi
 
     inputs = []
     if example == "timm-classifier":
-        inputs = ["--input", f"pets={user.start('run', '-f', 'prepare.yaml')}/images"]
-    job_ids = user.start("run" if "command" in real else "tune", "-f", "a100.yaml", *inputs).split()
+        inputs = ["--input", f"pets={user.detach('run', '-f', 'prepare.yaml')}/images"]
+    job_ids = user.detach("run" if "command" in real else "tune", "-f", "a100.yaml", *inputs).split()
     jobs = [client.job(job_id) for job_id in job_ids]
     assert not any(job["error"] for job in jobs)
     assert {(job["compute"]["nodes"], job["compute"]["gpus_per_node"]) for job in jobs} == {shape}

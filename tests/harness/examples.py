@@ -1,18 +1,16 @@
 """A user at a terminal, in a copy of one folder of `examples/`."""
 
-import json
-import os
 import re
 import shutil
-import subprocess
 import sys
 import tomllib
 from pathlib import Path
 
 import yaml
 
-from harness import profiles, tuneryd
+from harness import profiles
 from harness.client import FINAL
+from harness.terminals import Shell
 from harness.waiting import until
 
 ROOT = Path(__file__).parents[2]
@@ -32,43 +30,21 @@ def site(path, *changes):
     return profile
 
 
-class Terminal:
+class Example(Shell):
     def __init__(self, home, example, client=None):
+        super().__init__(home, client)
         ignored = shutil.ignore_patterns("data", "outputs", "__pycache__")
         for folder in "examples", "runtime/tests":
-            shutil.copytree(ROOT / folder, home / "tunery" / folder, ignore=ignored)
-        self.folder = home / "tunery/examples" / example
-        self._env = tuneryd.environment(
-            HOME=str(home),
-            XDG_CONFIG_HOME=str(home / "config"),
-            XDG_CACHE_HOME=str(home / "cache"),
-            PYTHONPATH=str(ROOT / "sdk"),
-            PATH=f"{Path(sys.executable).parent}:{os.environ['PATH']}",
-            OMP_NUM_THREADS="1",
-        )
-        if client:
-            self._env |= {"TUNERY_URL": client.url, "TUNERY_API_KEY": client.key}
+            shutil.copytree(ROOT / folder, self.folder / folder, ignore=ignored)
+        self.folder = self.folder / "examples" / example
+        self.env |= {"HOME": str(home), "OMP_NUM_THREADS": "1"}
 
-    def attempt(self, *arguments, typed=""):
-        command = [sys.executable, *map(str, arguments)]
-        return subprocess.run(
-            command, cwd=self.folder, env=self._env, input=typed, capture_output=True, text=True, timeout=600
-        )
+    def python(self, *arguments):
+        self.run(*arguments, program=[sys.executable])
 
-    def python(self, *arguments, typed=""):
-        result = self.attempt(*arguments, typed=typed)
-        assert result.returncode == 0, result.stdout + result.stderr
-        return result.stdout
-
-    def tunery(self, *arguments, typed=""):
-        return self.python("-m", "tunery", *arguments, typed=typed)
-
-    def json(self, command, *arguments):
-        return json.loads(self.tunery(command, "--json", *arguments))
-
-    def start(self, command, *arguments):
+    def detach(self, command, *arguments):
         """The id of a job that is left to run."""
-        return self.tunery(command, "--detach", *arguments).strip()
+        return self.run(command, "--detach", *arguments).stdout.strip()
 
     def settings(self, name):
         return yaml.safe_load((self.folder / name).read_text())

@@ -43,14 +43,14 @@ class Shell:
             (self.folder / path).parent.mkdir(parents=True, exist_ok=True)
             (self.folder / path).write_bytes(content.encode() if isinstance(content, str) else content)
 
-    def start(self, *arguments, **options):
+    def start(self, *arguments, program=COMMAND, **options):
         options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
-        return subprocess.Popen([*COMMAND, *map(str, arguments)], cwd=self.folder, env=self.env, **options)
+        return subprocess.Popen([*program, *map(str, arguments)], cwd=self.folder, env=self.env, **options)
 
-    def run(self, *arguments, status=0, stdin=""):
-        with self.start(*arguments, encoding="utf-8") as process:
+    def run(self, *arguments, status=0, stdin="", **options):
+        with self.start(*arguments, encoding="utf-8", **options) as process:
             try:
-                out, err = process.communicate(stdin, timeout=400)
+                out, err = process.communicate(stdin, timeout=600)
             finally:
                 process.terminate()
         assert process.returncode == status, out + err

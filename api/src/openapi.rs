@@ -1,7 +1,7 @@
 //! The OpenAPI document, generated from the handlers.
 
 use utoipa::{
-    OpenApi,
+    OpenApi, ToSchema,
     openapi::{
         self, Content, Ref, ResponseBuilder, SecurityRequirement,
         security::{ApiKey, ApiKeyValue, Http, HttpAuthScheme, SecurityScheme},
@@ -9,6 +9,17 @@ use utoipa::{
 };
 
 use crate::{error::ErrorBody, routes};
+
+/// One event of a stream.
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "it only describes what the routes send")]
+pub struct ServerSentEvent {
+    #[schema(nullable = false)]
+    event: Option<String>,
+    #[schema(nullable = false)]
+    id: Option<String>,
+    data: String,
+}
 
 #[derive(OpenApi)]
 #[openapi(

@@ -12,6 +12,7 @@ use crate::{
     error::Result,
     extract::{self, ModelCaller, RawBody},
     gateway::{Gateway, Question},
+    openapi::ServerSentEvent,
 };
 
 const REQUEST_BYTES: usize = 32 << 20;
@@ -59,7 +60,7 @@ struct ImageRequest {
 
 /// Answer a conversation, at once or as a stream. The first request for a model starts its replica.
 #[utoipa::path(post, path = "/v1/chat/completions", request_body = ChatRequest,
-    responses((status = OK, content((Object = "application/json"), (String = "text/event-stream")))))]
+    responses((status = OK, content((Object = "application/json"), (inline(ServerSentEvent) = "text/event-stream")))))]
 async fn chat(
     Extension(gateway): Extension<Gateway>,
     ModelCaller(caller): ModelCaller,
@@ -79,7 +80,7 @@ async fn chat(
 
 /// Continue a text, at once or as a stream.
 #[utoipa::path(post, path = "/v1/completions", request_body = CompletionRequest,
-    responses((status = OK, content((Object = "application/json"), (String = "text/event-stream")))))]
+    responses((status = OK, content((Object = "application/json"), (inline(ServerSentEvent) = "text/event-stream")))))]
 async fn complete(
     Extension(gateway): Extension<Gateway>,
     ModelCaller(caller): ModelCaller,

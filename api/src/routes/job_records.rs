@@ -26,6 +26,7 @@ use super::Routes;
 use crate::{
     error::Result,
     extract::{Json, Path, Query, Viewer},
+    openapi::ServerSentEvent,
     transfer::Binary,
 };
 
@@ -81,7 +82,8 @@ async fn logs(
 }
 
 /// Follow a job as server-sent events: `message`, `metrics`, `system`, `log`, `rewind`, `status` and `done`.
-#[utoipa::path(get, path = "/{id}/stream", params(StreamQuery), responses((status = OK, body = String, content_type = "text/event-stream")))]
+#[utoipa::path(get, path = "/{id}/stream", params(StreamQuery),
+    responses((status = OK, body = inline(ServerSentEvent), content_type = "text/event-stream")))]
 async fn stream(
     State(service): State<Service>,
     caller: Viewer,

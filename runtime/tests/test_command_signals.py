@@ -3,6 +3,7 @@
 import os
 import signal
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
@@ -54,6 +55,26 @@ def test_a_script_saves_and_suspends_and_the_rest_of_the_line_does_not_run(tmp_p
     assert (attempt.exit()["checkpoint"], attempt.exit()["message"]) == (1, None)
     assert "tidied up" in attempt.log()
     assert "exported" not in attempt.log()
+
+
+@pytest.mark.parametrize("line", ["bash run.sh; echo exported", "bash quiet.sh"])
+def test_a_warning_that_ends_a_program_before_it_reaches_the_shell_is_no_success(tmp_path, line):
+    files = {"run.sh": "echo ready\nsleep 1000\nexit", "quiet.sh": "echo ready\nsleep 1000\ntrue"}
+    with command_attempt(tmp_path, line, files) as attempt:
+        until_ready(attempt)
+        supervisor = attempt.supervisors[0].pid
+        (program,) = wait_for(lambda: [each for each in family(supervisor) if is_sleep(each.pid)])
+        os.kill(supervisor, signal.SIGSTOP)
+        os.kill(program.pid, signal.SIGTERM)
+        wait_for(lambda: not Path(f"/proc/{program.pid}").exists())
+        for number in signal.SIGTERM, signal.SIGCONT:
+            os.kill(supervisor, number)
+        attempt.wait("suspended")
+    assert "exported" not in attempt.log()
+
+
+def is_sleep(pid):
+    return Path(f"/proc/{pid}/comm").read_text() == "sleep\n"
 
 
 def test_every_rank_gets_to_leave(tmp_path):

@@ -13,6 +13,8 @@ from tunery_runtime.supervision.processes import SUSPEND_SIGNALS
 class Suspension:
     def __init__(self) -> None:
         self.warned = False
+        # By TERM, which unlike USR1 ends the programs of a command.
+        self.terminated = False
         # The outcome that the first reason to suspend leads to.
         self.outcome: str | None = None
         self._saves: str | None = None
@@ -42,6 +44,7 @@ class Suspension:
     def ending(self, message: str | None = None) -> Ending:
         return Ending(self.outcome or "suspended", message)
 
-    def _note_warning(self, *_: object) -> None:
+    def _note_warning(self, number: int, _: object) -> None:
         self.warned = True
+        self.terminated |= number == signal.SIGTERM
         self.outcome = self.outcome or "suspended"

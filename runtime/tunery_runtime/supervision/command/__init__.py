@@ -25,9 +25,12 @@ from tunery_runtime.supervision.waiting import Stopwatch
 
 # Slurm signals one process after another, so a rank may fail before the supervisor hears why.
 WARNING_SECONDS = 1
+# The same for a shell that exits with 0 after the signal has ended its program. All commands wait this long.
+SETTLING_SECONDS = 0.3
 # How long scripts that have called `job.suspend()` get for their `finally` blocks and exit handlers.
 LEAVING_SECONDS = 60
 NAMED_OMISSIONS = 20
+ENDED_BY_SIGNAL = "The command was ended by the scheduler's signal before it had saved."
 
 
 class Command(Program):
@@ -44,6 +47,7 @@ class Command(Program):
         self._activity = Activity(self.ranks, node_folder, folder.path, stall_seconds)
         self._since_failure: Stopwatch | None = None
         self._since_suspend: Stopwatch | None = None
+        self._since_end: Stopwatch | None = None
 
     def start(self, environments: list[dict[str, str]], cleanup: ExitStack) -> None:
         folder, working_dir = self._folder, Path(self._task["working_dir"])
@@ -75,7 +79,7 @@ class Command(Program):
             signalled = any(rank.ending_signal in warnings for rank in self.ranks.failed)
             return signalled and self._since_failure.seconds() < WARNING_SECONDS
         if not self._suspended():
-            return bool(self.ranks.running)
+            return bool(self.ranks.running) or self._is_settling()
         # `job.suspend()` has stopped the shells around it, so that the rest of the line does not run.
         if not all(process.stopped for pid in self.ranks.running for process in family(pid)[:1]):
             return True
@@ -93,7 +97,7 @@ class Command(Program):
             return Ending("suspended")
         if self._suspension.warned:
             # The warning reaches every process, and a script can fail of that in any number of ways.
-            return Ending("suspended", "The command was ended by the scheduler's signal before it had saved.")
+            return Ending("suspended", ENDED_BY_SIGNAL)
         if ending.outcome == "error":
             return ending._replace(message=shell.explain(rank))
         return ending
@@ -101,7 +105,18 @@ class Command(Program):
     def ending(self) -> Ending:
         # A shell goes on after a failure, and its status is that of the last program.
         sentence = self._diagnosis.sentence(None)
-        return Ending("error", sentence) if sentence else super().ending()
+        if sentence:
+            return Ending("error", sentence)
+        absorbed = (self._node_folder / "warning-absorbed").exists()
+        if self._suspension.terminated and not absorbed and not self._suspended():
+            return self._suspension.ending(ENDED_BY_SIGNAL)
+        return super().ending()
+
+    def _is_settling(self) -> bool:
+        if self._suspension.terminated:
+            return self._scripts_remain()
+        self._since_end = self._since_end or Stopwatch()
+        return self._since_end.seconds() < SETTLING_SECONDS
 
     def _scripts_remain(self) -> bool:
         pids = job_pids(self._node_folder)

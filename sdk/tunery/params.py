@@ -427,7 +427,8 @@ class NewWebhookTest(TypedDict, total=False):
 
 
 class PasswordChange(TypedDict, total=False):
-    current_password: Required[str]
+    #: Left out by a user who has none yet.
+    current_password: str | None
     new_password: Required[str]
 
 

@@ -8,7 +8,7 @@ use utoipa::ToSchema;
 
 use crate::{
     Database, Error, Result,
-    access::Project,
+    access::{Caller, Project},
     audit::{self, Actor, Target},
     changes::{self, Topic},
     limits::rates::{RateLimits, checked_rate},
@@ -83,7 +83,22 @@ fn over_quota(param: &str, allowed: &str) -> Error {
     Error::invalid("quota_exceeded", message).about(param)
 }
 
+/// What a project holds now, as its limits count it.
+#[derive(Debug, FromRow)]
+pub struct Held {
+    pub gpus: i64,
+    pub stored_bytes: i64,
+}
+
 impl Database {
+    pub async fn held(&self, caller: &Caller) -> Result<Held> {
+        let held = sqlx::query_as(
+            "SELECT coalesce(sum(gpus), 0)::bigint AS gpus, stored_bytes($1) FROM attempts
+             WHERE project_id = $1 AND state <> 'ended' AND state IN ('assigned', 'submitted', 'running')",
+        );
+        Ok(held.bind(&caller.project_id).fetch_one(&self.0).await?)
+    }
+
     pub async fn change_quota(
         &self,
         actor: Actor<'_>,

@@ -59,17 +59,17 @@ async fn change_role(
     Ok(Json(service.database.change_role(&owner, &user, change.role).await?))
 }
 
-/// Remove a member, which revokes their keys for the project.
+/// Remove a member, which revokes their keys for the project. A user who is signed in can remove their own id.
 #[utoipa::path(delete, path = "/v1/projects/{id}/members/{user}",
     params(("id" = String, Path), ("user" = String, Path), Removal), responses((status = OK, body = Deleted)))]
 async fn remove_member(
     State(service): State<Service>,
-    owner: ProjectOwner,
+    caller: ProjectViewer,
     ids: Path<(String, String)>,
     Query(removal): Query<Removal>,
 ) -> Result<Json<Deleted>> {
     let (_, user) = ids.0;
-    Ok(Json(service.database.remove_member(&owner, &user, &removal).await?))
+    Ok(Json(service.database.remove_member(&caller, &user, &removal).await?))
 }
 
 /// List a project's open invitations.

@@ -127,10 +127,7 @@ impl Actor<'_> {
         if until.is_some_and(|until| until.0 <= horizon.0) {
             Ok(())
         } else if *is_session {
-            let message = format!(
-                "This gives access that outlasts your session. Sign in again, and repeat it within {FRESH_MINUTES} minutes."
-            );
-            Err(forbidden("sign_in_again", message))
+            Err(sign_in_again())
         } else {
             let message = format!(
                 "This key expires at {}, and cannot give access that lasts longer. Sign in, or use a key without an end.",
@@ -139,6 +136,13 @@ impl Actor<'_> {
             Err(forbidden("outlives_key", message))
         }
     }
+}
+
+pub(super) fn sign_in_again() -> Error {
+    let message = format!(
+        "This gives access that outlasts your session. Sign in again, and repeat it within {FRESH_MINUTES} minutes."
+    );
+    forbidden("sign_in_again", message)
 }
 
 pub(super) fn forbidden(code: &'static str, message: impl Into<String>) -> Error {

@@ -11,6 +11,7 @@ use super::{Caller, DEFAULT_PROJECT, Role, commit_access_change};
 use crate::{
     Database, Error, Result, Transaction,
     audit::{self, Actor, Target},
+    limits::rates::RateLimits,
     text,
     wire::{Deleted, Page, PageQuery, Timestamp, new_id, object_tag},
 };
@@ -37,6 +38,10 @@ pub struct ApiKey {
     pub expires_at: Option<Timestamp>,
     /// To the minute.
     pub last_used_at: Option<Timestamp>,
+    /// The API gives these under `/limits`, and only to owners.
+    #[sqlx(flatten)]
+    #[serde(skip)]
+    pub rates: RateLimits,
     /// The key itself, given once, when it is created.
     #[sqlx(skip)]
     #[serde(skip_serializing_if = "Option::is_none")]

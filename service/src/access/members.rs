@@ -125,7 +125,11 @@ impl Database {
         Ok(ProjectMember { role, ..member })
     }
 
+    /// Owners remove anyone. Whoever is signed in may leave, under their own id.
     pub async fn remove_member(&self, caller: &Caller, user: &str, removal: &Removal) -> Result<Deleted> {
+        if !(caller.is_session && caller.user_id.as_deref() == Some(user)) {
+            caller.require(Role::Owner)?;
+        }
         let mut tx = self.begin_access_change(caller.into()).await?;
         let member = find(&mut *tx, &caller.project_id, user).await?;
         if removal.force == Some(true) {

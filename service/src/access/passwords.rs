@@ -15,7 +15,7 @@ use utoipa::ToSchema;
 
 use super::{
     Person,
-    caller::{forbidden, unauthenticated},
+    caller::{FRESH_MINUTES, forbidden, sign_in_again, unauthenticated},
     commit_access_change,
     sessions::{self, Device, Method, SignedIn},
     throttle::{self, Guess},
@@ -41,7 +41,8 @@ pub struct PasswordSignIn {
 #[derive(Debug, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct PasswordChange {
-    pub current_password: Secret,
+    /// Left out by a user who has none yet.
+    pub current_password: Option<Secret>,
     pub new_password: Secret,
 }
 
@@ -104,21 +105,48 @@ impl Service {
     ) -> Result<()> {
         self.require_passwords()?;
         let user = self.database.find_user(&person.user_id).await?;
-        if !user.has_password {
-            return Err(Error::conflict(
-                "no_password",
-                "You have no password. An instance admin's link can set one.",
-            ));
+        if !user.has_password && change.current_password.is_some() {
+            let message = "You have no password. Leave out `current_password` to set your first.";
+            return Err(Error::conflict("no_password", message));
         }
         let hash = self.hash_new_password(&change.new_password, "new_password").await?;
-        let (_, mut tx) =
-            self.prove_password(&user.email, &change.current_password, device).await?.ok_or_else(|| {
-                forbidden("invalid_credentials", "That is not your password. Type it again.")
-                    .about("current_password")
-            })?;
+        let mut tx = match &change.current_password {
+            Some(current) => {
+                let wrong = forbidden("invalid_credentials", "That is not your password. Type it again.");
+                let proof = self.prove_password(&user.email, current, device).await?;
+                proof.ok_or(wrong.about("current_password"))?.1
+            }
+            None => self.admit_first_password(person).await?,
+        };
         store(&mut tx, &user.id, &hash).await?;
         sessions::end_all(&mut tx, &user.id, Some(&person.session_id)).await?;
         commit_access_change(tx).await
+    }
+
+    /// A recent sign-in stands in for the present password. One who signs in through a provider gets none this
+    /// way, since it would go on working when the provider shuts them out.
+    async fn admit_first_password(&self, person: &Person) -> Result<Transaction> {
+        let mut tx = self.database.begin_access_change(Actor::User(&person.user_id)).await?;
+        let found: Option<(bool, bool, bool)> = sqlx::query_as(
+            "SELECT password_hash IS NOT NULL, oidc_issuer IS NOT NULL, s.created_at >= now() - make_interval(mins => $2)
+             FROM sessions s JOIN users u ON u.id = user_id WHERE s.id = $1",
+        )
+        .bind(&person.session_id)
+        .bind(FRESH_MINUTES)
+        .fetch_optional(&mut *tx)
+        .await?;
+        let (has_password, has_provider, is_fresh) = found.ok_or_else(sessions::session_ended)?;
+        if has_password {
+            let message = "`current_password` is required. Give the password that you have now.";
+            Err(Error::invalid("missing_required_parameter", message).about("current_password"))
+        } else if has_provider {
+            let message = "You sign in through a provider. Only an instance admin's link can set a password.";
+            Err(Error::conflict("no_password", message))
+        } else if is_fresh {
+            Ok(tx)
+        } else {
+            Err(sign_in_again())
+        }
     }
 
     /// The user whose password this is, and a transaction in which it still is.

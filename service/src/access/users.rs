@@ -1,5 +1,7 @@
 //! People's accounts.
 
+use std::collections::HashMap;
+
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use sqlx::{FromRow, PgExecutor};
@@ -118,6 +120,20 @@ impl Database {
 
     pub async fn find_user(&self, id_or_email: &str) -> Result<User> {
         find(&self.0, id_or_email).await
+    }
+
+    /// By id, for those of these users whom the caller could list: as members, or as an instance admin.
+    pub async fn emails_of(&self, caller: &Caller, user_ids: &[&str]) -> Result<HashMap<String, String>> {
+        let found: Vec<(String, String)> = sqlx::query_as(
+            "SELECT id, email FROM users
+             WHERE id = ANY($1) AND ($2 OR id IN (SELECT user_id FROM members WHERE project_id = $3))",
+        )
+        .bind(user_ids)
+        .bind(caller.instance_admin)
+        .bind(&caller.project_id)
+        .fetch_all(&self.0)
+        .await?;
+        Ok(found.into_iter().collect())
     }
 
     /// A key learns nothing of its user's other projects.

@@ -243,6 +243,8 @@ CREATE TABLE jobs (
     metadata         jsonb,
     spec             jsonb NOT NULL,
     resources        jsonb NOT NULL,
+    -- A dry run that is listed nowhere, and deleted soon after it ends.
+    ephemeral        boolean GENERATED ALWAYS AS (spec @> '{"ephemeral": true}') STORED,
     preflight        jsonb,
     samples          jsonb NOT NULL DEFAULT '[]',
     error            jsonb,
@@ -265,6 +267,7 @@ CREATE TABLE jobs (
 );
 CREATE INDEX ON jobs (project_id, arrival);
 CREATE INDEX ON jobs (api_key_id, request_sha256);
+CREATE INDEX ON jobs (finished_at) WHERE ephemeral;
 CREATE INDEX ON jobs (result_file_id) WHERE result_file_id IS NOT NULL;
 
 -- What a live job reads. The rows go when it ends, and only then can its files be deleted.
@@ -354,7 +357,7 @@ CREATE TABLE models (
     quantization  text,
     created_at    timestamptz NOT NULL DEFAULT now()
 );
-CREATE INDEX ON models (project_id);
+CREATE INDEX ON models (project_id, created_at);
 CREATE INDEX ON models (job_id);
 
 CREATE TABLE model_files (

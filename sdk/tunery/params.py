@@ -315,6 +315,8 @@ class NewFineTune(TypedDict, total=False):
     compute: Compute | None
     #: End after preparation, with the job's `preflight` filled in.
     dry_run: bool | None
+    #: For a dry run: it is in no list of jobs, sends no webhook, and is deleted an hour after it ends.
+    ephemeral: bool | None
     experiment: str | None
     #: The id of another job's checkpoint. The new job goes on from that step, with that job's optimizer
     #: state, data order and settings.

@@ -406,6 +406,7 @@ class Job(Resource):
     env: dict[str, str] | None
     #: `name@version`, or `runtime`.
     environment: str | None
+    ephemeral: bool | None
     error: JobError | None
     experiment: str | None
     fine_tuned_model: str | None

@@ -25,6 +25,7 @@ impl Service {
         .await?;
         self.discard_spent_uploads().await?;
         self.forget_old_deliveries().await?;
+        self.delete_ephemeral_jobs().await?;
         // The grace period covers the moment between storing a blob and committing the row that uses it.
         // An attempt names its results only once all are uploaded, which can take longer.
         sqlx::query(

@@ -21,7 +21,8 @@ _SHAPES: dict[str, type] = {
 _SHAPE_NAMES: dict[type, str] = {dict: "a mapping", list: "a list", str: "text"}
 #: Where values are numbers or truth values. Elsewhere they are text, so that `3.10`, `007` and `no` survive.
 _TYPED = re.compile(
-    r"(seed|dry_run|merge_weights|skip_invalid_records|hold_out|stall_minutes|mapping\.header|inputs\..*\.unpack"
+    r"(seed|dry_run|ephemeral|merge_weights|skip_invalid_records|hold_out|stall_minutes"
+    r"|mapping\.header|inputs\..*\.unpack"
     r"|(hyperparameters|method|distribution)\..*|compute\.(?!cluster|partition|gpu_type).*)"
 )
 

@@ -97,7 +97,7 @@ impl Dataset {
     }
 }
 
-fn method_for(layout: Layout) -> MethodType {
+pub(super) fn method_for(layout: Layout) -> MethodType {
     match layout {
         Layout::Chat | Layout::Sharegpt | Layout::Alpaca | Layout::PromptCompletion => MethodType::Supervised,
         Layout::Preference => MethodType::Dpo,

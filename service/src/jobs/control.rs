@@ -59,6 +59,25 @@ impl JobRow {
         attempts::stop_for_job(tx, &self.id, StopRequest::Cancel, None).await
     }
 
+    pub(super) async fn delete(&self, tx: &mut Transaction) -> Result<()> {
+        for statement in [
+            "UPDATE attempts SET script = NULL, message = NULL, detail = NULL WHERE job_id = $1",
+            "DELETE FROM chores WHERE subject_id = $1",
+            "DELETE FROM jobs WHERE id = $1",
+        ] {
+            let awaited = Error::conflict(
+                "job_in_use",
+                "Another job has yet to take this one's output. Wait for that one, or cancel it.",
+            );
+            sqlx::query(statement)
+                .bind(&self.id)
+                .execute(&mut **tx)
+                .await
+                .map_err(on_constraint("job_is_awaited", awaited))?;
+        }
+        Ok(())
+    }
+
     async fn has_live_attempt(&self, tx: &mut Transaction) -> Result<bool> {
         let live = sqlx::query("SELECT FROM attempts WHERE job_id = $1 AND state <> 'ended'").bind(&self.id);
         Ok(live.fetch_optional(&mut **tx).await?.is_some())
@@ -231,21 +250,7 @@ impl Service {
         let checkpoints: Vec<String> = checkpoints.bind(id).fetch_all(&mut *tx).await?;
         crate::models::aliases::require_none_for(&mut tx, &checkpoints).await?;
         caller.audit(&mut tx, "job.deleted", id, json!({})).await?;
-        for statement in [
-            "UPDATE attempts SET script = NULL, message = NULL, detail = NULL WHERE job_id = $1",
-            "DELETE FROM chores WHERE subject_id = $1",
-            "DELETE FROM jobs WHERE id = $1",
-        ] {
-            let awaited = Error::conflict(
-                "job_in_use",
-                "Another job has yet to take this one's output. Wait for that one, or cancel it.",
-            );
-            sqlx::query(statement)
-                .bind(id)
-                .execute(&mut *tx)
-                .await
-                .map_err(on_constraint("job_is_awaited", awaited))?;
-        }
+        job.delete(&mut tx).await?;
         tx.commit().await?;
         Ok(Deleted::new(if job.spec.is_command() { "job" } else { "fine_tuning.job" }, id))
     }

@@ -90,6 +90,7 @@ impl Service {
             seed: new.seed.unwrap_or_else(|| rand::random::<u32>() >> 1),
             suffix: new.suffix.clone(),
             dry_run: new.dry_run.unwrap_or(false),
+            ephemeral: new.ephemeral.unwrap_or(false),
             skip_invalid_records: new.skip_invalid_records.unwrap_or(false),
             hold_out: new.hold_out.unwrap_or(true),
         };

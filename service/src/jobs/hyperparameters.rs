@@ -99,6 +99,17 @@ fn lora_setting<'de, D: Deserializer<'de>>(input: D) -> Result<Option<LoraSettin
 }
 
 impl Choices {
+    /// Whether the method has this setting.
+    pub fn applies(field: &str, method: MethodType) -> bool {
+        match field {
+            "beta" => method == MethodType::Dpo,
+            "quantization" => method.modality() == Modality::Text,
+            "max_length" => !method.reads_pictures(),
+            "resolution" | "augment" => method.reads_pictures(),
+            _ => true,
+        }
+    }
+
     pub(super) fn lora_choices(&self) -> LoraChoices {
         if let Some(LoraSetting::Adapter(choices)) = &self.lora {
             choices.clone()
@@ -110,14 +121,14 @@ impl Choices {
     pub(super) fn check(&self, param: &str, method: MethodType) -> Result<()> {
         let refuse =
             |field: &str, problem: &str| Err(Error::invalid_value(&format!("{param}.{field}"), problem));
-        for (field, given, applies) in [
-            ("beta", self.beta.is_some(), method == MethodType::Dpo),
-            ("quantization", self.quantization.is_some(), method.modality() == Modality::Text),
-            ("max_length", self.max_length.is_some(), !method.reads_pictures()),
-            ("resolution", self.resolution.is_some(), method.reads_pictures()),
-            ("augment", self.augment.is_some(), method.reads_pictures()),
+        for (field, given) in [
+            ("beta", self.beta.is_some()),
+            ("quantization", self.quantization.is_some()),
+            ("max_length", self.max_length.is_some()),
+            ("resolution", self.resolution.is_some()),
+            ("augment", self.augment.is_some()),
         ] {
-            if given && !applies {
+            if given && !Self::applies(field, method) {
                 return refuse(field, &format!("the method {method} has no such setting; leave it out"));
             }
         }

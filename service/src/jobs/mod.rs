@@ -6,11 +6,13 @@ pub mod commands;
 pub mod control;
 mod create;
 mod defaults;
+mod ephemeral;
 pub mod events;
 pub mod hyperparameters;
 pub(crate) mod journal;
 pub mod ledger;
 mod lifecycle;
+pub mod offer;
 mod origin;
 pub mod request;
 pub mod results;
@@ -103,6 +105,8 @@ pub(crate) struct FineTune {
     seed: u32,
     suffix: Option<String>,
     dry_run: bool,
+    #[serde(default)]
+    ephemeral: bool,
     skip_invalid_records: bool,
     hold_out: bool,
     method: MethodType,

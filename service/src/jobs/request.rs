@@ -40,6 +40,8 @@ pub struct NewFineTune {
     pub merge_weights: Option<bool>,
     /// End after preparation, with the job's `preflight` filled in.
     pub dry_run: Option<bool>,
+    /// For a dry run: it is in no list of jobs, sends no webhook, and is deleted an hour after it ends.
+    pub ephemeral: Option<bool>,
     /// Train on the valid records of a file that also has invalid ones.
     pub skip_invalid_records: Option<bool>,
     /// Without a validation file, set part of the training file aside. On unless `false`.
@@ -120,6 +122,12 @@ impl NewFineTune {
             text::check_length("suffix", suffix, 64)?;
         }
         check_labels(&self.name, &self.experiment, &self.metadata)?;
+        if self.ephemeral == Some(true) && self.dry_run != Some(true) {
+            return Err(Error::invalid_value(
+                "ephemeral",
+                "only a dry run can be; set `dry_run`, or leave this out",
+            ));
+        }
         let prompts = self.sample_prompts.as_deref().unwrap_or_default();
         if prompts.len() > 16 || prompts.iter().any(|prompt| !(1..=8192).contains(&prompt.chars().count())) {
             return Err(Error::invalid_value(

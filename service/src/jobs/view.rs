@@ -97,6 +97,7 @@ pub struct FineTuneJob {
     pub seed: u32,
     pub suffix: Option<String>,
     pub dry_run: bool,
+    pub ephemeral: bool,
     pub skip_invalid_records: bool,
     pub hold_out: bool,
     pub sample_prompts: Vec<String>,
@@ -257,6 +258,7 @@ impl From<Row> for Job {
             seed: spec.seed,
             suffix: spec.suffix,
             dry_run: spec.dry_run,
+            ephemeral: spec.ephemeral,
             skip_invalid_records: spec.skip_invalid_records,
             hold_out: spec.hold_out,
             method: Method::new(spec.method, hyperparameters.clone()),
@@ -293,7 +295,7 @@ impl Service {
              AND coalesce(metadata, '{}') @> $4 AND (NOT $5 OR coalesce(metadata, '{}') = '{}')
              AND ($7::text IS NULL OR j.kind = $7) AND ($8::text IS NULL OR status = $8)
              AND ($9::text IS NULL OR j.user_id = CASE WHEN $9 = 'me' THEN $10 ELSE $9 END)
-             ORDER BY arrival DESC LIMIT $6"
+             AND NOT ephemeral ORDER BY arrival DESC LIMIT $6"
         ))
         .bind(&caller.project_id)
         .bind(&query.after)

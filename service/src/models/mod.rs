@@ -5,6 +5,7 @@ mod bases;
 mod catalogue;
 pub mod import;
 mod selection;
+pub mod suggestions;
 
 use sqlx::{FromRow, PgExecutor, types::Json};
 use tunery_protocol::{

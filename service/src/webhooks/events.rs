@@ -156,13 +156,14 @@ struct JobFacts {
 
 /// Called once the job's row shows the change.
 pub(crate) async fn about_job(tx: &mut Transaction, id: &str, news: JobNews<'_>) -> Result<()> {
-    let job: JobFacts = sqlx::query_as(
+    let job: Option<JobFacts> = sqlx::query_as(
         "SELECT project_id, kind = 'fine_tune' AS is_fine_tune, name, experiment, status, status_detail, paused_by,
-                error->>'code' AS error_code, fine_tuned_model FROM jobs WHERE id = $1",
+                error->>'code' AS error_code, fine_tuned_model FROM jobs WHERE id = $1 AND NOT ephemeral",
     )
     .bind(id)
-    .fetch_one(&mut **tx)
+    .fetch_optional(&mut **tx)
     .await?;
+    let Some(job) = job else { return Ok(()) };
     let detail = job.status_detail;
     let ((for_fine_tune, for_command), said, mut data) = match news {
         JobNews::Started { nodes } => (

@@ -73,6 +73,10 @@ def test_a_person_of_an_admitted_domain_gets_an_account_and_a_session(campus):
     assert [session["method"] for session in browser.get("/v1/sessions").json()["data"]] == ["oidc"]
     assert set(browser.cookies) == {"tunery_access", "tunery_refresh"}
     assert browser.get("/v1/auth/methods").json() == {"password": True, "oidc": True}
+    first_password = browser.post(
+        f"{ME}/password", json={"new_password": PASSWORD}, headers={"Origin": campus.url}
+    )
+    assert code(first_password, 409) == "no_password"
 
 
 def test_an_account_follows_its_subject_and_not_its_address(campus):

@@ -146,6 +146,21 @@ def test_a_changed_password_ends_the_other_sessions_and_open_links(site, ada):
     assert code(post(site.url, link), 404) == "link_not_found"
 
 
+def test_only_a_first_password_is_set_without_one_and_only_just_after_signing_in(site, ada):
+    route, change = f"{ME}/password", {"new_password": "a new and long one"}
+    assert refused(ada, 400, "POST", route, **change) == "missing_required_parameter"
+    bob = site.client.post("/v1/users", email=new_email())
+    stale = use_link(site.url, site.client.post(f"/v1/users/{bob['id']}/sign_in_link")["link"])
+    aging = f"UPDATE sessions SET created_at = now() - interval '16 minutes' WHERE user_id = '{bob['id']}'"
+    servers.sql(site.database_url, aging)
+    assert refused(stale, 403, "POST", route, **change) == "sign_in_again"
+    fresh = use_link(site.url, site.client.post(f"/v1/users/{bob['id']}/sign_in_link")["link"])
+    assert fresh.post(route, **change)["has_password"]
+    assert fresh.again("a new and long one").id == bob["id"]
+    assert refused(stale, 401, "GET", ME) == "session_ended"
+    assert code(post(site.url, bob["link"], password=PASSWORD), 404) == "link_not_found"
+
+
 def test_a_sign_in_link_works_once_and_sets_nothing(site, ada):
     link = site.client.post(f"/v1/users/{ada.id}/sign_in_link")["link"]
     assert code(post(site.url, link, password="a new and long one"), 400) == "invalid_value"

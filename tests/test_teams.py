@@ -233,6 +233,16 @@ def test_a_key_with_an_end_gives_no_access_beyond_it(admin, team):
     key.post(f"{team.members}/{member.id}", role="viewer")
 
 
+def test_anyone_but_the_last_owner_can_leave_and_no_key_leaves_for_them(team):
+    owner, viewer = team.add("owner"), team.add("viewer")
+    key, own_place = key_of(viewer), f"{team.members}/{viewer.id}"
+    assert refused(key, 403, "DELETE", own_place) == "insufficient_role"
+    assert refused(viewer, 403, "DELETE", f"{team.members}/{owner.id}") == "insufficient_role"
+    assert refused(owner, 409, "DELETE", f"{team.members}/{owner.id}") == "last_owner"
+    delete(viewer, own_place)
+    assert team.roles() == {owner.id: "owner"} and not works(key)
+
+
 def test_a_session_gives_lasting_access_only_just_after_signing_in(lab, admin, team):
     root, member = new_user(admin, instance_admin=True), team.add("member")
     assert key_of(root).made["expires_at"] is None

@@ -357,7 +357,9 @@ CREATE TABLE models (
     quantization  text,
     created_at    timestamptz NOT NULL DEFAULT now()
 );
-CREATE INDEX ON models (project_id, created_at);
+CREATE INDEX ON models (project_id, created_at, id);
+CREATE INDEX ON models (project_id, (base_model->>'name'), created_at, id)
+    WHERE checkpoint_id IS NULL AND base_model->>'source' <> 'stored';
 CREATE INDEX ON models (job_id);
 
 CREATE TABLE model_files (

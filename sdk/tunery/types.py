@@ -131,6 +131,8 @@ class Cluster(Resource):
     gpus: int
     id: str
     is_default: bool
+    #: Whether `tuneryd up` runs it. It is then open to every project, and needs no token.
+    is_embedded: bool
     #: The worker's last contact.
     last_seen_at: int | None
     name: str
@@ -963,6 +965,15 @@ class WebhookTest(Resource):
     #: Always true: without an answer, the test is an error.
     success: bool
     webhook_endpoint_id: str
+
+
+class WeightsFile(Resource):
+    bytes: int
+    #: The path again.
+    id: str
+    object: str
+    path: str
+    sha256: str
 
 
 class Workspace(Resource):

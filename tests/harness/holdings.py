@@ -21,6 +21,7 @@ class Holdings(Staff):
     """Each text that it has made is unique, so one that turns up in an outsider's answer has leaked."""
 
     artifact, base_index, base_file = "model/weights", 0, "config.json"
+    model_file = "adapter_config.json"
 
     def __init__(self, world):
         super().__init__(world)

@@ -198,6 +198,8 @@ ROUTES = [
     Route(MEMBER, "POST /v1/models", {"files": "$adapter_files"}),
     Route(VIEWER, "GET /v1/models/$model"),
     Route(MEMBER, "DELETE /v1/models/$model"),
+    Route(VIEWER, "GET /v1/model_files", send={"params": {"model": "$model"}}),
+    Route(VIEWER, "GET /v1/model_files/$model_file", send={"params": {"model": "$model"}}),
     Route(VIEWER, "GET /v1/model_aliases", shows="$alias"),
     Route(MEMBER, "POST /v1/model_aliases", {"name": "bot:live", "model": "$model"}),
     Route(VIEWER, "GET /v1/model_aliases/$alias"),

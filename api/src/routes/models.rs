@@ -1,25 +1,31 @@
 use axum::extract::State;
+use serde::Deserialize;
 use tunery_service::{
     Service,
     models::{
         Model,
         aliases::{AliasMove, ModelAlias, NewAlias, Rollback},
         import::NewAdapter,
+        profile::WeightsFile,
     },
     wire::{Deleted, Page},
 };
+use utoipa::IntoParams;
 use utoipa_axum::routes;
 
 use super::Routes;
 use crate::{
     error::Result,
-    extract::{self, Json, Member, Path, RawBody, Viewer},
+    extract::{self, Json, Member, Path, Query, RawBody, Viewer},
+    transfer::Binary,
 };
 
 pub fn routes() -> Routes {
     Routes::new()
         .routes(routes!(list, import))
         .routes(routes!(retrieve, delete))
+        .routes(routes!(list_files))
+        .routes(routes!(download_file))
         .routes(routes!(list_aliases, create_alias))
         .routes(routes!(retrieve_alias, move_alias, delete_alias))
         .routes(routes!(roll_back))
@@ -51,6 +57,35 @@ async fn retrieve(State(service): State<Service>, caller: Viewer, name: Path<Str
 #[utoipa::path(delete, path = "/v1/models/{*model}", params(("model" = String, Path)), responses((status = OK, body = Deleted)))]
 async fn delete(State(service): State<Service>, caller: Member, name: Path<String>) -> Result<Json<Deleted>> {
     Ok(Json(service.delete_model(&caller, &name.0).await?))
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+struct OfModel {
+    /// A tuned or imported model, a checkpoint or an alias. It may hold slashes, so it is not in the path.
+    model: String,
+}
+
+/// List the files of a tuned or imported model.
+#[utoipa::path(get, path = "/v1/model_files", params(OfModel), responses((status = OK, body = Page<WeightsFile>)))]
+async fn list_files(
+    State(service): State<Service>,
+    caller: Viewer,
+    Query(of): Query<OfModel>,
+) -> Result<Json<Page<WeightsFile>>> {
+    Ok(Json(service.list_model_files(&caller, &of.model).await?))
+}
+
+/// Download one of a model's files.
+#[utoipa::path(get, path = "/v1/model_files/{*path}", params(("path" = String, Path), OfModel),
+    responses((status = OK, body = Binary, content_type = "application/octet-stream")))]
+async fn download_file(
+    State(service): State<Service>,
+    caller: Viewer,
+    Path(path): Path<String>,
+    Query(of): Query<OfModel>,
+) -> Result<Binary> {
+    Ok(Binary(service.open_model_file(&caller, &of.model, &path).await?))
 }
 
 /// List the aliases.

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from pathlib import Path
+from typing import TYPE_CHECKING, Sequence
+from urllib.parse import urlencode
 
 from tunery import types
 from tunery._api import Routes
 from tunery._http import Route
+from tunery._local import AnyPath
 from tunery._paging import Pager, Paging
+from tunery._transfer import downloads
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -24,6 +28,19 @@ class Models(Routes):
 
     def delete(self, model: str) -> types.Deleted:
         return types.Deleted(self._http.call(Route("DELETE /v1/models/{model}", model)))
+
+    def files(self, model: str) -> Pager[types.WeightsFile]:
+        return Pager(self._http, types.WeightsFile, Route("GET /v1/model_files"), model=model)
+
+    def download(self, model: str, target: AnyPath) -> Sequence[Path]:
+        """All of a tuned or imported model's files, verified, into the folder `target`."""
+
+        def route(path: str) -> Route:
+            file = Route("GET /v1/model_files/{path}", path)
+            file.url += "?" + urlencode({"model": model})
+            return file
+
+        return downloads.save_tree(self._http, route, [*self.files(model)], "", Path(target))
 
     def import_adapter(self, **fields: Unpack[params.NewAdapter]) -> types.Model:
         return types.Model(self._http.call(Route("POST /v1/models"), fields))

@@ -1,6 +1,7 @@
 //! Clusters, as far as jobs must know them: which a project may use, what fits, and what stands in the way.
 
 mod admin;
+mod lineup;
 mod sharing;
 mod tokens;
 mod view;
@@ -15,8 +16,9 @@ use tunery_protocol::{
 
 pub use self::{
     admin::{ClusterChanges, NewCluster},
+    lineup::LinedUp,
     tokens::{ClusterToken, Rotation},
-    view::ClusterView,
+    view::{ClusterStatus, ClusterView, ExcludedNode},
     workers::Worker,
 };
 use crate::{Database, Error, RefusalKind, Result, Transaction, access::Caller, text, wire::Timestamp};

@@ -25,6 +25,8 @@ pub struct ClusterView {
     pub object: ClusterTag,
     pub name: String,
     pub is_default: bool,
+    /// Whether `tuneryd up` runs it. It is then open to every project, and needs no token.
+    pub is_embedded: bool,
     /// Whether this caller may run command jobs on it.
     pub allows_own_code: bool,
     pub status: ClusterStatus,
@@ -114,6 +116,7 @@ impl From<Row> for ClusterView {
             object: ClusterTag::Tag,
             name: row.name,
             is_default: row.is_default,
+            is_embedded: row.embedded,
             allows_own_code: super::allows_own_code(row.embedded, row.own_code, row.projects.is_some()),
             capabilities,
             gpus: nodes.iter().map(|node| node.gpus).sum(),

@@ -4,7 +4,9 @@ pub mod aliases;
 mod bases;
 mod catalogue;
 pub mod import;
+pub mod profile;
 mod selection;
+pub mod shelf;
 pub mod suggestions;
 
 use sqlx::{FromRow, PgExecutor, types::Json};

@@ -297,15 +297,14 @@ CREATE TABLE job_events (
     step       bigint,
     text       text,
     data       jsonb,
-    -- Where a stretch of a log ends, in bytes.
-    log_offset bigint,
     -- This step was reported before, by an attempt that was interrupted.
     repeated   boolean NOT NULL DEFAULT false,
     -- The job went back to a checkpoint before this step.
     undone     boolean NOT NULL DEFAULT false,
     PRIMARY KEY (job_id, number)
 );
-CREATE INDEX ON job_events (job_id, kind, number) WHERE kind IN ('log', 'telemetry');
+CREATE INDEX ON job_events (job_id, kind, number) WHERE kind IN ('message', 'log', 'telemetry');
+CREATE INDEX ON job_events (job_id, number) WHERE kind = 'metrics' AND data ? 'full_valid_loss';
 
 -- A checkpoint is on the cluster that wrote it, or in object storage, or both.
 CREATE TABLE checkpoints (

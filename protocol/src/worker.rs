@@ -31,7 +31,7 @@ pub mod tunnel {
 /// The longest that the service holds a request open.
 pub const SYNC_SECONDS: u64 = 10;
 
-/// How much of the end of each log the service keeps at hand. The whole log becomes an artifact.
+/// How far behind the end of a log the worker may be before it skips ahead. The whole log becomes an artifact.
 pub const LIVE_LOG_BYTES: u64 = 4 << 20;
 
 /// Error codes that a worker acts on.

@@ -109,10 +109,26 @@ class Job(types.Job):
         return Pager(self._http, types.MetricPoint, route, type=type, **paging)
 
     def logs(
-        self, attempt: int | None = None, node: int | None = None, **paging: Unpack[Paging]
+        self,
+        attempt: int | None = None,
+        node: int | None = None,
+        *,
+        search: str | None = None,
+        order: str | None = None,
+        **paging: Unpack[Paging],
     ) -> Pager[types.LogLines]:
+        """Stretches of text, oldest first unless `order="desc"`. `search` keeps the lines that hold it."""
         route = Route("GET /v1/jobs/{id}/logs", self.id)
-        return Pager(self._http, types.LogLines, route, attempt=attempt, node=node, **paging)
+        return Pager(
+            self._http,
+            types.LogLines,
+            route,
+            attempt=attempt,
+            node=node,
+            search=search,
+            order=order,
+            **paging,
+        )
 
     def attempts(self) -> Pager[types.Attempt]:
         return Pager(self._http, types.Attempt, Route("GET /v1/jobs/{id}/attempts", self.id))

@@ -13,8 +13,9 @@ use tunery_service::{
     Service,
     attempts::Attempt,
     jobs::{
-        events::{JobEvent, LogFilter, LogLines, MetricFilter, MetricPoint},
+        events::{JobEvent, MetricFilter, MetricPoint},
         ledger::Ledger,
+        logs::{LogFilter, LogLines},
         results::JobArtifact,
         stream::{Item, StreamQuery},
     },
@@ -69,7 +70,7 @@ async fn metrics(
     Ok(Json(service.list_metrics(&caller, &id, &filter, &page).await?))
 }
 
-/// List a job's logs, oldest first: the last 4 MiB of each node of each attempt.
+/// List or search a job's logs, oldest first unless `order` is `desc`.
 #[utoipa::path(get, path = "/{id}/logs", params(PageQuery, LogFilter), responses((status = OK, body = Page<LogLines>)))]
 async fn logs(
     State(service): State<Service>,

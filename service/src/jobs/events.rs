@@ -1,4 +1,4 @@
-//! Reading what a job has said: OpenAI's events, the surviving metrics, and logs.
+//! Reading what a job has said: OpenAI's events, and the surviving metrics.
 
 use serde::{Deserialize, Serialize};
 use sqlx::FromRow;
@@ -11,9 +11,6 @@ use crate::{
     access::Caller,
     wire::{Page, PageQuery, Timestamp, object_tag},
 };
-
-/// A page of logs ends once it holds this much, whatever its limit.
-const LOG_PAGE_BYTES: i64 = 4 << 20;
 
 object_tag!(EventTag = "fine_tuning.job.event");
 
@@ -74,39 +71,17 @@ pub enum MetricType {
     System,
 }
 
-object_tag!(LogTag = "job.log");
-
-#[derive(Debug, Serialize, ToSchema)]
-pub struct LogLines {
-    pub id: String,
-    #[schema(inline)]
-    pub object: LogTag,
-    pub created_at: Timestamp,
-    pub attempt: Option<i32>,
-    /// An index into the attempt's `nodes`, or null for the output of the batch script itself.
-    pub node: Option<i32>,
-    pub text: String,
-}
-
-#[derive(Debug, Default, Deserialize, IntoParams)]
-#[into_params(parameter_in = Query)]
-pub struct LogFilter {
-    /// An attempt's number.
-    pub attempt: Option<i32>,
-    pub node: Option<i32>,
-}
-
 #[derive(FromRow)]
 pub(super) struct EntryRow {
-    job_id: String,
+    pub job_id: String,
     pub number: i64,
     pub kind: Kind,
-    created_at: Timestamp,
+    pub created_at: Timestamp,
     level: Level,
     pub attempt: Option<i32>,
-    node: Option<i32>,
+    pub node: Option<i32>,
     pub step: Option<i64>,
-    text: Option<String>,
+    pub text: Option<String>,
     #[sqlx(json(nullable))]
     data: Option<Metrics>,
 }
@@ -157,19 +132,6 @@ impl From<EntryRow> for JobEvent {
     }
 }
 
-impl From<EntryRow> for LogLines {
-    fn from(row: EntryRow) -> Self {
-        Self {
-            id: entry_id(&row.job_id, row.number),
-            object: LogTag::Tag,
-            created_at: row.created_at,
-            attempt: row.attempt,
-            node: row.node,
-            text: row.text.unwrap_or_default(),
-        }
-    }
-}
-
 impl Service {
     /// Newest first. A step that was repeated after an interruption is listed once.
     pub async fn list_events(
@@ -217,35 +179,23 @@ impl Service {
         Ok(Page::new(points.into_iter().map(MetricPoint::from).collect(), rows, |point| point.id.clone()))
     }
 
-    /// Oldest first.
-    pub async fn list_logs(
+    /// The events that are not metrics, newest first.
+    pub async fn list_messages(
         &self,
         caller: &Caller,
         job_id: &str,
-        filter: &LogFilter,
         query: &PageQuery,
-    ) -> Result<Page<LogLines>> {
+    ) -> Result<Page<JobEvent>> {
         super::require_visible(self.db(), caller, job_id).await?;
-        let rows = query.rows(1000)?;
-        // One stretch more than fits is fetched, which shows that there are more.
-        let stretches: Vec<EntryRow> = sqlx::query_as(
-            "SELECT * FROM (
-                 SELECT *, sum(octet_length(text)) OVER (ORDER BY number ROWS BETWEEN UNBOUNDED PRECEDING AND 2 PRECEDING) AS before
-                 FROM job_events WHERE job_id = $1 AND kind = 'log' AND number > $2
-                     AND ($3::int IS NULL OR attempt = $3) AND ($4::int IS NULL OR node = $4) ORDER BY number LIMIT $5) logs
-             WHERE coalesce(before, 0) < $6 ORDER BY number",
+        let rows = query.rows(100)?;
+        let messages: Vec<EntryRow> = sqlx::query_as(
+            "SELECT * FROM job_events WHERE job_id = $1 AND kind = 'message' AND number < $2 ORDER BY number DESC LIMIT $3",
         )
         .bind(job_id)
-        .bind(cursor(job_id, query.after.as_deref())?.unwrap_or(0))
-        .bind(filter.attempt)
-        .bind(filter.node)
+        .bind(cursor(job_id, query.after.as_deref())?.unwrap_or(i64::MAX))
         .bind(rows)
-        .bind(LOG_PAGE_BYTES)
         .fetch_all(self.db())
         .await?;
-        let logs: Vec<_> = stretches.into_iter().map(LogLines::from).collect();
-        let all_but_last: usize = logs.iter().rev().skip(1).map(|lines| lines.text.len()).sum();
-        let rows = if all_but_last as i64 >= LOG_PAGE_BYTES { logs.len() as i64 } else { rows };
-        Ok(Page::new(logs, rows, |lines| lines.id.clone()))
+        Ok(Page::new(messages.into_iter().map(JobEvent::from).collect(), rows, |event| event.id.clone()))
     }
 }

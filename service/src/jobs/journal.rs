@@ -3,7 +3,7 @@
 use serde_json::Value;
 use tunery_protocol::{
     run_folder::{Level, Metrics},
-    worker::{LIVE_LOG_BYTES, Stretch},
+    worker::Stretch,
 };
 
 use super::JobRow;
@@ -13,9 +13,6 @@ use crate::{
     text,
     wire::Timestamp,
 };
-
-/// A log's old stretches are dropped each time it has grown by this much.
-const TRIM_BYTES: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq, sqlx::Type)]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
@@ -35,21 +32,11 @@ pub struct Entry {
     step: Option<i64>,
     text: Option<String>,
     data: Option<Value>,
-    log_bytes: Option<(u64, u64)>,
 }
 
 impl Entry {
     fn new(kind: Kind, time: Timestamp) -> Self {
-        Self {
-            kind,
-            time,
-            level: Level::Info,
-            node: None,
-            step: None,
-            text: None,
-            data: None,
-            log_bytes: None,
-        }
+        Self { kind, time, level: Level::Info, node: None, step: None, text: None, data: None }
     }
 
     pub fn message(time: Timestamp, level: Level, message: &str) -> Self {
@@ -68,7 +55,6 @@ impl Entry {
         Self {
             node: node.map(|node| node as i32),
             text: Some(text::storable(&stretch.text)),
-            log_bytes: Some((stretch.from_offset, stretch.to_offset)),
             ..Self::new(Kind::Log, Timestamp::now())
         }
     }
@@ -107,24 +93,7 @@ impl JobRow {
     /// Stores what an attempt reported. Once the job has ended, only its logs still grow.
     pub async fn record(&self, tx: &mut Transaction, attempt: i32, mut entries: Vec<Entry>) -> Result<()> {
         entries.retain(|entry| entry.kind == Kind::Log || !self.status.is_final());
-        self.append(tx, Some(attempt), &entries).await?;
-        for entry in &entries {
-            let crosses =
-                |&(from, to): &(u64, u64)| to > LIVE_LOG_BYTES && from / TRIM_BYTES < to / TRIM_BYTES;
-            if let Some((_, end)) = entry.log_bytes.filter(crosses) {
-                sqlx::query(
-                    "DELETE FROM job_events
-                     WHERE job_id = $1 AND kind = 'log' AND attempt = $2 AND node IS NOT DISTINCT FROM $3 AND log_offset < $4",
-                )
-                .bind(&self.id)
-                .bind(attempt)
-                .bind(entry.node)
-                .bind((end - LIVE_LOG_BYTES) as i64)
-                .execute(&mut **tx)
-                .await?;
-            }
-        }
-        Ok(())
+        self.append(tx, Some(attempt), &entries).await
     }
 
     /// Marks the steps that an attempt will have to do again.
@@ -171,11 +140,11 @@ impl JobRow {
                  UPDATE jobs SET last_event = last_event + cardinality($6), highest_step = greatest(highest_step, $4),
                      trained_tokens = coalesce($5, trained_tokens)
                  WHERE id = $1 RETURNING last_event - cardinality($6) AS before)
-             INSERT INTO job_events (job_id, number, attempt, repeated, kind, created_at, level, node, step, text, data, log_offset)
-             SELECT $1, before + position, $2, kind = 'metrics' AND step <= $3, kind, time, level, node, step, text, data, log_offset
+             INSERT INTO job_events (job_id, number, attempt, repeated, kind, created_at, level, node, step, text, data)
+             SELECT $1, before + position, $2, kind = 'metrics' AND step <= $3, kind, time, level, node, step, text, data
              FROM numbered, unnest($6::text[], $7::timestamptz[], $8::text[], $9::int[], $10::bigint[], $11::text[],
-                                   $12::jsonb[], $13::bigint[])
-                 WITH ORDINALITY AS e (kind, time, level, node, step, text, data, log_offset, position)",
+                                   $12::jsonb[])
+                 WITH ORDINALITY AS e (kind, time, level, node, step, text, data, position)",
         )
         .bind(&self.id)
         .bind(attempt)
@@ -189,7 +158,6 @@ impl JobRow {
         .bind(column(entries, |entry| entry.step))
         .bind(column(entries, |entry| entry.text.as_deref()))
         .bind(column(entries, |entry| entry.data.as_ref()))
-        .bind(column(entries, |entry| entry.log_bytes.map(|(_, end)| end as i64)))
         .execute(&mut **tx)
         .await?;
         Ok(changes::announce(&mut **tx, Topic::Job(&self.id)).await?)

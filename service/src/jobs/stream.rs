@@ -7,8 +7,9 @@ use utoipa::IntoParams;
 
 use super::{
     JobStatus,
-    events::{self, EntryRow, JobEvent, LogLines, MetricPoint},
+    events::{self, EntryRow, JobEvent, MetricPoint},
     journal::Kind,
+    logs::LogLines,
     view::{Job, JobCommon},
 };
 use crate::{

@@ -13,7 +13,7 @@ from harness.lessons import ANSWERS, TINY
 from harness.terminals import Shell
 
 UNCLEAR = "foo,bar\n" + "".join(f"{question},{answer}\n" for question, answer in ANSWERS.items())
-COLUMNS = ["--column", "prompt=foo", "--column", "completion=bar"]
+COLUMNS = ["--column", "completion=bar", "--column", "prompt=foo"]
 
 
 @pytest.fixture

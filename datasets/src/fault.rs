@@ -2,6 +2,7 @@
 
 use std::io;
 
+use crate::question::Question;
 use crate::report::shorten;
 
 /// What is wrong, under a stable code, with the cause and the remedy.
@@ -25,7 +26,7 @@ pub enum Stop {
         flaw: Flaw,
     },
     /// The file is ambiguous, and a mapping can settle it.
-    Ask(String),
+    Ask(Question),
 }
 
 impl Stop {

@@ -43,6 +43,18 @@ pub fn has_image_magic(head: &[u8]) -> bool {
     format(head).is_some()
 }
 
+/// Judged from the first bytes. Never a type that can hold a script, as SVG can.
+pub fn media_type(head: &[u8]) -> Option<&'static str> {
+    Some(match format(head)? {
+        Format::Jpeg => "image/jpeg",
+        Format::Png => "image/png",
+        Format::Gif => "image/gif",
+        Format::Webp => "image/webp",
+        Format::Bmp => "image/bmp",
+        Format::Tiff => "image/tiff",
+    })
+}
+
 pub fn has_image_extension(name: &str) -> bool {
     name.rsplit_once('.').is_some_and(|(_, extension)| is_one_of(extension, EXTENSIONS))
 }

@@ -7,8 +7,9 @@ use std::mem;
 use crate::fault::{Flaw, Stop, flaw, listed, quoted};
 use crate::gallery::Gallery;
 use crate::layouts::{self, Column, Facts, Field, Plan};
+use crate::question::{Change, Question};
 use crate::report::{NAME_CHARS, Place, shorten};
-use crate::splits::{RowFilter, TRAIN, split_called};
+use crate::splits::{ALL, RowFilter, TRAIN, split_called};
 use crate::tally::Tally;
 use crate::value::Value;
 use crate::{Layout, Mapping, Options, Report, Severity};
@@ -125,9 +126,13 @@ impl<'a> Intake<'a> {
             self.warn(None, "garbled_text", message);
         }
         if !columns.is_empty() {
-            match layouts::plan(&columns, self.mapping) {
+            let plan = layouts::plan(&columns, self.mapping);
+            if self.report.samples.is_empty() || (plan.is_err() && self.report.question.is_none()) {
+                self.report.samples = Column::samples(&columns);
+            }
+            match plan {
                 Ok(plan) => self.adopt(plan, &columns),
-                Err(question) => self.ask(&question),
+                Err(question) => self.ask(question),
             }
         }
         sample.into_iter().try_for_each(|(line, record)| self.take(line, record))
@@ -141,11 +146,13 @@ impl<'a> Intake<'a> {
         match self.report.layout {
             Some(earlier) if earlier == plan.layout || (is_chat(earlier) && is_chat(plan.layout)) => {}
             Some(earlier) => {
-                return self.ask(&format!(
+                let question = Question::new(format!(
                     "This file has the layout {}, but the archive's earlier files have {earlier}. Choose one \
                      file or folder with `folder` in a mapping.",
                     plan.layout
                 ));
+                return self
+                    .ask(question.folders([self.file()]).model(Change::Folder(Some("FOLDER".into()))));
             }
             None => {
                 self.report.layout = Some(plan.layout);
@@ -166,10 +173,13 @@ impl<'a> Intake<'a> {
         }
     }
 
-    fn ask(&mut self, question: &str) {
+    fn ask(&mut self, question: Question) {
         let file =
             self.place.file.as_ref().map(|file| format!("{}: ", shorten(file, 300))).unwrap_or_default();
-        self.report.question.get_or_insert_with(|| shorten(&(file + question), 4000));
+        if self.report.question.is_none() {
+            self.report.question = Some(shorten(&(file + &question.text), 4000));
+            self.report.answers = question.answers(self.mapping).collect();
+        }
         self.report.layout = None;
         self.plan = None;
     }
@@ -231,10 +241,14 @@ impl<'a> Intake<'a> {
         let is_missing =
             self.split_asked_of_rows().is_some_and(|split| split != TRAIN) && !self.rows.found_wanted();
         match self.rows.account() {
-            Some(account) if is_missing || self.report.records == 0 => self.ask(&account),
+            Some(account) if is_missing || self.report.records == 0 => {
+                self.ask(Question::new(account).folders(self.rows.known_splits().chain([ALL])));
+            }
             Some(account) => self.report.warn("partly_read", account),
             None if is_missing => {
-                self.ask("The mapping's `folder` matches nothing: the file has no such split. Leave it out.")
+                let text =
+                    "The mapping's `folder` matches nothing: the file has no such split. Leave it out.";
+                self.ask(Question::new(text).answer(Change::Folder(None)));
             }
             None => {}
         }
@@ -277,7 +291,7 @@ impl<'a> Intake<'a> {
         for stop in [outcome, settled].into_iter().filter_map(Result::err) {
             match stop {
                 Stop::Io(error) => return Err(error),
-                Stop::Ask(question) => self.ask(&question),
+                Stop::Ask(question) => self.ask(question),
                 Stop::Refuse { line, flaw } => {
                     let place = Place { record: None, line, file: self.place.file.clone() };
                     self.report.note(Severity::Error, &place, flaw);

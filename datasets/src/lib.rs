@@ -12,6 +12,7 @@ mod intake;
 mod json;
 mod layouts;
 mod options;
+mod question;
 mod report;
 mod slice;
 mod sorter;
@@ -24,8 +25,11 @@ use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
 
+pub use album::index as picture_index;
+pub use layouts::{Shape, shapes};
 pub use options::{Format, Limits, Mapping, Options};
-pub use report::{LabelCount, Layout, Lengths, Problem, Report, Severity};
+pub use question::Answer;
+pub use report::{ColumnSample, LabelCount, Layout, Lengths, Problem, Report, Severity};
 pub use split::{Split, hold_out, overlap};
 
 use crate::album::Album;
@@ -43,6 +47,7 @@ pub fn read(source: &Path, options: &Options, records: &mut dyn Write) -> io::Re
 }
 
 /// Also writes the file's pictures to `pictures`, as a tar archive in which each is named by its `image_hash`.
+/// A [`picture_index`] follows the archive's end.
 pub fn read_with_pictures(
     source: &Path,
     options: &Options,

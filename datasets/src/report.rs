@@ -7,6 +7,7 @@ use std::rc::Rc;
 use serde::{Deserialize, Serialize};
 use utoipa::ToSchema;
 
+use crate::Answer;
 use crate::fault::{Flaw, flaw};
 
 /// Problems listed for each code; the rest are only counted.
@@ -91,6 +92,13 @@ pub struct LabelCount {
     pub records: u64,
 }
 
+/// A column, or a path into one, with its first values that are not blank, shortened.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
+pub struct ColumnSample {
+    pub column: String,
+    pub examples: Vec<String>,
+}
+
 /// Characters of text in a valid record. The percentiles are within 4% of the true ones.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, ToSchema)]
 pub struct Lengths {
@@ -122,12 +130,16 @@ pub struct Report {
     pub distinct_prompts: u64,
     /// The columns or keys found.
     pub columns: Vec<String>,
+    /// What the columns hold, to choose among them by.
+    pub samples: Vec<ColumnSample>,
     /// For each field of the layout, the column that was read; in the form of a mapping's `columns`.
     pub fields: BTreeMap<String, String>,
     /// Where images' paths held their labels, in the form of a mapping's `file_pattern`.
     pub file_pattern: Option<String>,
     /// What the user must settle, with a mapping, before the file can be read.
     pub question: Option<String>,
+    /// Mappings that would settle `question`. Others may too.
+    pub answers: Vec<Answer>,
     /// The number of different labels.
     pub classes: u64,
     /// The 1,000 commonest labels, commonest first.
@@ -146,8 +158,11 @@ impl Report {
         if let Some(problem) = self.problems.iter().find(of_the_file) {
             return Some(problem.to_string());
         }
-        if self.question.is_some() {
-            return self.question.clone();
+        if let Some(question) = &self.question {
+            let example = self.answers.first().and_then(|answer| serde_json::to_string(&answer.mapping).ok());
+            return Some(
+                example.map_or_else(|| question.clone(), |json| format!("{question} For example: {json}")),
+            );
         }
         if self.usable_records() > 0 {
             return None;

@@ -59,6 +59,10 @@ impl RowFilter {
         self.wanted == ALL || self.wanted == split
     }
 
+    pub fn known_splits(&self) -> impl Iterator<Item = &'static str> {
+        self.rows.keys().copied().filter(|split| *split != UNKNOWN)
+    }
+
     pub fn found_wanted(&self) -> bool {
         self.wanted == ALL || self.rows.contains_key(self.wanted)
     }

@@ -7,6 +7,13 @@ from typing import Any
 from tunery._resource import Resource
 
 
+class Answer(Resource):
+    #: False if the mapping is only a model, with a word in capitals, such as `COLUMN`, or a pattern to adapt.
+    complete: bool
+    #: Whole: it repeats what still holds of the mapping that the file was read with.
+    mapping: Mapping
+
+
 class ApiKey(Resource):
     created_at: int
     expires_at: int | None
@@ -159,6 +166,11 @@ class ClusterToken(Resource):
     token: str
 
 
+class ColumnSample(Resource):
+    column: str
+    examples: list[str]
+
+
 class CommandInput(Resource):
     file: str | None
     #: A path in one of the cluster's `readable_folders`.
@@ -290,6 +302,8 @@ class File(Resource):
 
 
 class FileReport(Resource):
+    #: Mappings that would settle `question`. Others may too.
+    answers: list[Answer] | None
     #: The number of different labels.
     classes: int | None
     #: The columns or keys found.
@@ -312,6 +326,8 @@ class FileReport(Resource):
     #: Null when the file could not be understood; `question` or `problems` then says why.
     layout: str | None
     lengths: Lengths | None
+    #: What the file was read with.
+    mapping: Mapping | None
     object: str
     #: How many records of `validation_file` are also in this one, if that was asked.
     overlap: int | None
@@ -322,6 +338,8 @@ class FileReport(Resource):
     #: What the user must settle, with a mapping, before the file can be read.
     question: str | None
     records: int | None
+    #: What the columns hold, to choose among them by.
+    samples: list[ColumnSample] | None
     #: Valid records whose answer is marked as one to avoid. They are left out of the canonical records.
     undesirable_records: int | None
     #: Records without an error, undesirable ones included.
@@ -568,6 +586,29 @@ class LoraChoices(Resource):
     alpha: float | None
     dropout: float | None
     rank: int | None
+
+
+class Mapping(Resource):
+    #: For each field of the layout, the column or nested path that holds it: `answers.text[0]`.
+    columns: dict[str, str] | None
+    #: The one character between a table's cells.
+    delimiter: str | None
+    #: A text encoding's name, such as `utf-8`, `windows-1251` or `shift_jis`.
+    encoding: str | None
+    #: Where an image's file name holds its label: `{label}_*` for `Bengal_12.jpg`.
+    file_pattern: str | None
+    #: The part of an archive to read: a folder, a file, or a split such as `train`. `*` is all of it.
+    folder: str | None
+    #: The syntax of a text file.
+    format: str | None
+    #: Whether a table has a header row. Without one, its columns are `column_1`, `column_2`, …
+    header: bool | None
+    #: Needed only where `columns` does not imply it.
+    layout: str | None
+    #: The key of the list of records, in a JSON file that is one object.
+    records: str | None
+    #: The sheet of a workbook.
+    sheet: str | None
 
 
 class Membership(Resource):

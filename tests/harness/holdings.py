@@ -60,6 +60,16 @@ class Holdings(Staff):
         return content_of(self._records)["sha256"]
 
     @cached_property
+    def picture_file(self):
+        Image.new("RGB", (64, 64)).save(picture := io.BytesIO(), "PNG")
+        pictures = archive({"0.png": picture.getvalue() + self._bytes, "0.txt": "A dot"})
+        return self._upload("pictures.tar.gz", pictures, "fine-tune")
+
+    @cached_property
+    def image_hash(self):
+        return self._owner.get(f"/v1/files/{self.picture_file}/records")["data"][0]["image_hash"]
+
+    @cached_property
     def upload(self):
         return self._make("/v1/uploads", filename="notes.txt", purpose="user_data", bytes=5)
 
@@ -223,10 +233,9 @@ class Holdings(Staff):
 
     @cached_property
     def served_painter(self):
-        Image.new("RGB", (64, 64)).save(picture := io.BytesIO(), "PNG")
-        pictures = archive({"0.png": picture.getvalue(), "0.txt": "A dot"})
-        file = self._upload("pictures.tar.gz", pictures, "fine-tune")
-        return self._serve(self._tune(PAINTER, training_file=file, method={"type": "text_to_image"}))
+        return self._serve(
+            self._tune(PAINTER, training_file=self.picture_file, method={"type": "text_to_image"})
+        )
 
     # Webhooks
 

@@ -141,6 +141,7 @@ ROUTES = [
     Route(MEMBER, "DELETE /v1/files/$file"),
     Route(VIEWER, "GET /v1/files/$file/content"),
     Route(MEMBER, "POST /v1/files/$file/mapping", {"layout": "chat"}),
+    Route(VIEWER, "GET /v1/files/$picture_file/images/$image_hash"),
     Route(VIEWER, "GET /v1/files/$file/records"),
     Route(VIEWER, "GET /v1/files/$file/report"),
     Route(MEMBER, "POST /v1/uploads", {"filename": "notes.txt", "purpose": "user_data", "bytes": 5}),

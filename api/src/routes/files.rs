@@ -1,4 +1,9 @@
-use axum::extract::{DefaultBodyLimit, State};
+use axum::{
+    body::Body,
+    extract::{DefaultBodyLimit, State},
+    http::header,
+    response::{IntoResponse, Response},
+};
 use serde::Deserialize;
 use tunery_service::{
     Error, Service,
@@ -28,6 +33,7 @@ pub fn routes() -> Routes {
         .routes(routes!(content))
         .routes(routes!(report))
         .routes(routes!(records))
+        .routes(routes!(image))
         .routes(routes!(map))
 }
 
@@ -155,6 +161,26 @@ async fn records(
     Query(page): Query<PageQuery>,
 ) -> Result<Json<Page<Record>>> {
     Ok(Json(service.list_records(&caller, &id, &page).await?))
+}
+
+/// Download the picture of a record, as a JPEG, PNG, WebP, GIF, BMP or TIFF file.
+#[utoipa::path(get, path = "/v1/files/{id}/images/{image_hash}",
+    responses((status = OK, body = Binary, content_type = "image/*")))]
+async fn image(
+    State(service): State<Service>,
+    caller: Viewer,
+    Path((id, image_hash)): Path<(String, String)>,
+) -> Result<Response> {
+    let image = service.open_image(&caller, &id, &image_hash).await?;
+    // A file can be both a sound picture and a page, so no browser may take it for the second.
+    let headers = [
+        (header::CONTENT_TYPE, image.media_type),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CONTENT_SECURITY_POLICY, "default-src 'none'; style-src 'unsafe-inline'; sandbox"),
+        (header::CACHE_CONTROL, "private, max-age=3600, immutable"),
+    ];
+    let length = [(header::CONTENT_LENGTH, image.bytes.to_string())];
+    Ok((headers, length, Body::from_stream(image.body)).into_response())
 }
 
 /// Make a new file over the same bytes, read as the mapping says.

@@ -9,6 +9,7 @@ use super::{Budget, Opened, extension, images, parts, read_opened};
 use crate::Layout;
 use crate::fault::{Flaw, Stop, flaw, listed, quoted};
 use crate::intake::Intake;
+use crate::question::{Change, Question};
 use crate::value::{Value, is_one_of};
 
 const DATA_EXTENSIONS: &str = "jsonl ndjson json csv tsv parquet xlsx";
@@ -89,11 +90,13 @@ pub fn read_data(members: &[Member], budget: &Budget, intake: &mut Intake) -> Re
             })
         }
         None if is_filed && read.len() > folders.len() && mapping.format.is_none() => {
-            Err(Stop::Ask(format!(
+            let question = Question::new(format!(
                 "The texts lie in the folders {}. In a mapping, set `layout` to labelled_text if those \
                  are classes, or else to text.",
                 listed(folders)
-            )))
+            ));
+            let layouts = [Layout::LabelledText, Layout::Text].map(Change::Layout);
+            Err(Stop::Ask(layouts.into_iter().fold(question, Question::answer)))
         }
         _ => read_members(&read, budget, intake),
     }
@@ -112,7 +115,7 @@ pub fn whole_text(member: &Member, intake: &Intake) -> Result<Result<String, Fla
     };
     let named = |flaw: Flaw| Flaw { message: format!("{}: {flaw}", quoted(&member.path)), ..flaw };
     match read() {
-        Err(Stop::Ask(question)) => Ok(Err(named(flaw("invalid_encoding", question)))),
+        Err(Stop::Ask(question)) => Ok(Err(named(flaw("invalid_encoding", question.text)))),
         other => other.map(|text| text.map_err(named)),
     }
 }

@@ -10,6 +10,7 @@ use crate::fault::{Flaw, Stop, flaw, listed, quoted};
 use crate::gallery::{Gallery, folder_of, name_of, without_extension};
 use crate::image::Picture;
 use crate::intake::Intake;
+use crate::question::{Change, Question};
 use crate::value::Value;
 
 /// Fewer images than this, beside a data file that names none of them, are a repository's illustrations.
@@ -132,12 +133,13 @@ pub fn read(
     if !unrelated.is_empty() {
         return read_data(members, budget, intake);
     }
-    Err(Stop::Ask(format!(
+    let question = Question::new(format!(
         "The images, such as {}, have no labels or captions that could be found. Put each class in a \
          folder, add a metadata.csv or a .txt beside each image, or set a `file_pattern` such as \
          \"{{label}}_*\" in a mapping.",
         listed(intake.gallery.pictures.iter().take(3).map(|picture| &picture.place))
-    )))
+    ));
+    Err(Stop::Ask(question.model(Change::FilePattern("{label}_*".into()))))
 }
 
 fn read_tables(mut tables: Vec<&Member>, budget: &Budget, intake: &mut Intake) -> Result<(), Stop> {
@@ -149,16 +151,22 @@ fn read_tables(mut tables: Vec<&Member>, budget: &Budget, intake: &mut Intake) -
     read_members(&tables, budget, intake)?;
     let remedy = "choose one table with `folder`, or label the images by their folders with \
         {\"file_pattern\": \"{label}/*\"}";
+    let with_remedies = |question: Question| {
+        let choices = tables.iter().map(|table| &table.path).filter(|_| tables.len() > 1);
+        question.folders(choices).answer(Change::FilePattern("{label}/*".into()))
+    };
     if let Some(question) = &mut intake.report.question {
         question.push_str(&format!(" Or {remedy}."));
+        intake.report.answers.extend(with_remedies(Question::new("")).answers(intake.mapping));
         return Ok(());
     }
     if intake.report.layout == Some(Layout::Text) && intake.mapping.layout.is_none() {
         let names = listed(tables.iter().map(|table| &table.path));
-        return Err(Stop::Ask(format!(
+        let question = Question::new(format!(
             "{names} names images but was not understood as a table. In a mapping, set its `delimiter`, \
              {remedy}."
-        )));
+        ));
+        return Err(Stop::Ask(with_remedies(question.model(Change::Delimiter("CHARACTER".into())))));
     }
     let names = listed(intake.gallery.unused().map(|picture| &picture.place));
     if !names.is_empty() {

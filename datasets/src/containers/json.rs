@@ -8,6 +8,7 @@ use crate::fault::{Flaw, Stop, flaw, listed, quoted};
 use crate::intake::Intake;
 use crate::json::{Error, MAX_VALUES, parse, parse_prefix};
 use crate::layouts::{is_column_name, is_turn};
+use crate::question::{Change, Question};
 use crate::value::{Value, column_name, is_one_of, same_name};
 
 /// Lines that people leave around JSON: comments, and the fences of a copied code block.
@@ -295,10 +296,11 @@ impl Reader<'_, '_, '_> {
         }
         self.step(1);
         if chosen.map_or(lists.len() > 1, |chosen| !lists.iter().any(|key| same_name(key, chosen))) {
-            let lists = listed(&lists);
-            return Err(Stop::Ask(format!(
-                "The file's lists of records are: {lists}. Choose one with `records` in a mapping."
-            )));
+            let question = Question::new(format!(
+                "The file's lists of records are: {}. Choose one with `records` in a mapping.",
+                listed(&lists)
+            ));
+            return Err(Stop::Ask(question.one_of(&lists, Change::Records)));
         }
         let read = chosen.or(lists.first().map(String::as_str)).ok_or(too_large)?;
         if !others.is_empty() {

@@ -24,6 +24,7 @@ use crate::album::Album;
 use crate::fault::{Stop, flaw};
 use crate::image::has_image_magic;
 use crate::intake::Intake;
+use crate::question::{Change, Question};
 use crate::slice::{Slice, Spool};
 use crate::{Format, Layout, Limits};
 
@@ -243,11 +244,11 @@ fn read_syntax(text: &mut Text, extension: &str, intake: &mut Intake) -> Result<
     }
     let start = text.rest().trim_start().chars().take(14).collect::<String>().to_lowercase();
     if format.is_none() && ["<!doctype html", "<html", "<?xml"].iter().any(|tag| start.starts_with(tag)) {
-        return Err(Stop::Ask(
+        let question = Question::new(
             "The file is HTML or XML, as a failed download often is. Download the raw data again or, to \
-             train on the markup itself, set `format` to text in a mapping."
-                .into(),
-        ));
+             train on the markup itself, set `format` to text in a mapping.",
+        );
+        return Err(Stop::Ask(question.answer(Change::Format(Format::Text))));
     }
     if format.is_none() && intake.mapping.layout != Some(Layout::Text) && fasttext::is_fasttext(text.rest()) {
         return fasttext::read(text, intake);

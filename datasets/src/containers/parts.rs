@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::fault::{Stop, listed, quoted};
 use crate::intake::Intake;
+use crate::question::Question;
 use crate::splits::{ALL, TRAIN, split_called, split_named, words};
 
 /// For each path, its split at the first depth where the paths fall into several.
@@ -62,11 +63,14 @@ pub fn choose(paths: &[&str], are_folders: bool, intake: &mut Intake) -> Result<
             let names: BTreeSet<&str> = splits.iter().flatten().copied().collect();
             let remedy = "with `folder` in a mapping, or all of it with \"*\"";
             if !names.contains(TRAIN) {
-                return Err(Stop::Ask(format!(
+                let question = Question::new(format!(
                     "The archive has the splits {}, and none for training. Choose one of them, or of {}, {remedy}.",
-                    listed(names),
+                    listed(&names),
                     listed(paths.iter().collect::<BTreeSet<_>>())
-                )));
+                ));
+                let others = paths.iter().zip(splits).filter(|(_, split)| split.is_none());
+                let others: BTreeSet<&str> = others.map(|(path, _)| *path).collect();
+                return Err(Stop::Ask(question.folders(others).folders(names).folders([ALL])));
             }
             if !intake.report.problem_counts.contains_key("partly_read") {
                 let (all, read) = (listed(names), quoted(TRAIN));
@@ -89,8 +93,10 @@ pub fn allow_no_match<'a>(paths: impl Iterator<Item = &'a str>, intake: &Intake)
     if intake.mapping.part().and_then(split_called).is_some() {
         return Ok(());
     }
-    let some = listed(paths.collect::<BTreeSet<_>>());
-    Err(Stop::Ask(format!(
-        "The mapping's `folder` matches nothing in the archive, which holds {some}. Choose one of those."
-    )))
+    let paths: BTreeSet<_> = paths.collect();
+    let question = Question::new(format!(
+        "The mapping's `folder` matches nothing in the archive, which holds {}. Choose one of those.",
+        listed(&paths)
+    ));
+    Err(Stop::Ask(question.folders(paths)))
 }

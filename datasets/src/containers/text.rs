@@ -8,6 +8,7 @@ use encoding_rs::{Decoder, Encoding, UTF_8, UTF_16BE, UTF_16LE, WINDOWS_1252};
 
 use crate::fault::{Flaw, Stop, flaw, quoted};
 use crate::intake::Intake;
+use crate::question::{Change, Question};
 
 const CHUNK: usize = 256 << 10;
 /// Different pairs of bytes, the second outside ASCII, that it takes to tell the older encodings apart.
@@ -74,12 +75,14 @@ fn guess_legacy(bytes: &[u8]) -> Result<&'static Encoding, Stop> {
     if western.chars().all(is_usual) && bytes.split(u8::is_ascii).all(|run| run.len() <= 2) {
         return Ok(WINDOWS_1252);
     }
-    Err(Stop::Ask(format!(
+    let question = Question::new(format!(
         "The file is not UTF-8, and shows too little to tell its encoding: as {} it has {}. Save it as \
          UTF-8, or set `encoding` in a mapping.",
         guess.name(),
         quoted(&telling_word(&guess.decode_without_bom_handling(bytes).0)),
-    )))
+    ));
+    let question = question.answer(Change::Encoding(guess.name().to_owned()));
+    Err(Stop::Ask(question.model(Change::Encoding("ENCODING".into()))))
 }
 
 fn telling_word(text: &str) -> String {

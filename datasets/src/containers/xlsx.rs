@@ -12,6 +12,7 @@ use super::table::{self, Cells, SAMPLE_ROWS, Table};
 use super::{Budget, Metered};
 use crate::fault::{Stop, listed, quoted};
 use crate::intake::{Intake, MAX_COLUMNS};
+use crate::question::{Change, Question};
 use crate::slice::Slice;
 use crate::splits::{TRAIN, split_named};
 
@@ -111,13 +112,15 @@ fn choose_sheet(
         .filter(|sheet| sheet.typ == SheetType::WorkSheet)
         .cloned()
         .collect();
-    let ask = |names: String| {
-        Stop::Ask(format!("The workbook's sheets are {names}. Choose one with `sheet` in a mapping."))
+    let ask = |names: Vec<&String>| {
+        let text =
+            format!("The workbook's sheets are {}. Choose one with `sheet` in a mapping.", listed(&names));
+        Stop::Ask(Question::new(text).one_of(names, Change::Sheet))
     };
     let chosen = if let Some(wanted) = &mapping.sheet {
         let found =
             sheets.iter().find(|sheet| sheet.name.trim().to_lowercase() == wanted.trim().to_lowercase());
-        found.ok_or_else(|| ask(listed(sheets.iter().map(|sheet| &sheet.name))))?.name.clone()
+        found.ok_or_else(|| ask(sheets.iter().map(|sheet| &sheet.name).collect()))?.name.clone()
     } else {
         let (mut filled, mut tables) = (Vec::new(), Vec::new());
         for sheet in sheets.iter().filter(|sheet| sheet.visible == SheetVisible::Visible) {
@@ -142,7 +145,7 @@ fn choose_sheet(
                 );
                 (*best).clone()
             }
-            _ => return Err(ask(listed(filled))),
+            _ => return Err(ask(filled)),
         }
     };
     let sample = first_rows(workbook, &chosen, record_bytes)?;

@@ -6,16 +6,22 @@ use super::chat::is_turn;
 use crate::gallery::Gallery;
 use crate::image::has_image_extension;
 use crate::intake::MAX_COLUMNS;
-use crate::json::structured;
-use crate::report::NAME_CHARS;
+use crate::json::{self, structured};
+use crate::report::{ColumnSample, NAME_CHARS, shorten};
 use crate::splits::{split_called, split_named};
 use crate::value::{Value, same_name};
+
+const SAMPLE_VALUES: usize = 3;
+const SAMPLE_CHARS: usize = 120;
+/// Beyond this many columns, each shows one shorter value and no paths, so that the report stays small.
+const WIDE_COLUMNS: usize = 50;
 
 #[derive(Default)]
 pub struct Column {
     pub name: String,
-    /// Paths to single values inside the column's first nested value.
-    pub paths: Vec<String>,
+    /// Paths to single values inside the column's first nested value, each with its value.
+    pub paths: Vec<(String, String)>,
+    first_values: Vec<String>,
     /// The turns say `from`, not `role`.
     pub sharegpt: bool,
     /// Some text has the signs of UTF-8 that was decoded as Windows-1252.
@@ -61,11 +67,30 @@ impl Column {
         columns
     }
 
+    pub fn samples(columns: &[Column]) -> Vec<ColumnSample> {
+        let mut samples = Vec::new();
+        let mut add =
+            |name: &str, examples| samples.push(ColumnSample { column: shorten(name, NAME_CHARS), examples });
+        for column in columns {
+            if columns.len() > WIDE_COLUMNS {
+                let first = column.first_values.iter().take(1);
+                add(&column.name, first.map(|value| shorten(value, SAMPLE_CHARS / 3)).collect());
+            } else {
+                add(&column.name, column.first_values.clone());
+                column.paths.iter().for_each(|(path, value)| add(path, vec![value.clone()]));
+            }
+        }
+        samples
+    }
+
     fn add(&mut self, value: &Value, gallery: &Gallery) {
         if value.is_blank() {
             return;
         }
         self.filled += 1;
+        if self.filled <= SAMPLE_VALUES {
+            self.first_values.push(shown(value));
+        }
         let shaped = structured(value);
         if self.filled == 1 {
             collect_texts(&shaped, &mut self.example);
@@ -167,6 +192,14 @@ impl Column {
     }
 }
 
+fn shown(value: &Value) -> String {
+    match (value, value.scalar()) {
+        (Value::Image(picture), _) => shorten(&picture.place, SAMPLE_CHARS),
+        (_, Some(text)) => shorten(text, SAMPLE_CHARS),
+        (_, None) => shorten(&json::to_string(value), SAMPLE_CHARS),
+    }
+}
+
 fn is_garbled(value: &Value) -> bool {
     match value {
         Value::Text(text) => ["â€™", "â€œ", "Ã©", "Ã¼", "Ã¶", "Ã³"].iter().any(|sign| text.contains(sign)),
@@ -183,7 +216,7 @@ fn collect_texts(value: &Value, texts: &mut String) {
     }
 }
 
-fn collect_paths(path: &str, value: &Value, paths: &mut Vec<String>) {
+fn collect_paths(path: &str, value: &Value, paths: &mut Vec<(String, String)>) {
     match value {
         _ if paths.len() == 6 || path.len() > NAME_CHARS => {}
         Value::List(items) => {
@@ -192,6 +225,6 @@ fn collect_paths(path: &str, value: &Value, paths: &mut Vec<String>) {
         Value::Object(entries) => {
             entries.iter().for_each(|(key, value)| collect_paths(&format!("{path}.{key}"), value, paths));
         }
-        _ => paths.push(path.to_owned()),
+        _ => paths.push((path.to_owned(), shown(value))),
     }
 }

@@ -6,22 +6,31 @@ use super::mapping::mapped_layout;
 use super::path::Path;
 use super::{Plan, leftovers, winner};
 use crate::fault::{listed, quoted};
+use crate::question::{Change, Question};
 use crate::value::{column_name, is_one_of, same_name};
 use crate::{Layout, Mapping};
 
 /// The plan for a file with these columns, or the question to put to the user.
-pub fn plan(columns: &[Column], mapping: &Mapping) -> Result<Plan, String> {
+pub fn plan(columns: &[Column], mapping: &Mapping) -> Result<Plan, Question> {
     let mut detector = Detector { columns, mapping, sources: Vec::new() };
-    detector.run().map_err(|doubt| {
-        let paths = columns.iter().flat_map(|column| &column.paths).collect::<Vec<_>>();
+    detector.run().map_err(|mut question| {
+        let paths: Vec<_> = columns.iter().flat_map(|column| &column.paths).map(|(path, _)| path).collect();
         let nested = if paths.is_empty() { String::new() } else { format!(" (holding {})", listed(paths)) };
         // A doubt that names a remedy needs no other.
-        let remedy = if doubt.contains(" Map ") {
-            ""
-        } else {
-            r#" Say which to use with a mapping, such as {"columns": {"prompt": "…", "completion": "…"}} or {"columns": {"text": "…", "label": "…"}}."#
-        };
-        format!("{doubt} The columns are {}{nested}.{remedy}", listed(columns.iter().map(|column| &column.name)))
+        let remedy = if question.text.contains(" Map ") { "" } else { " Say which to use with a mapping." };
+        let names = listed(columns.iter().map(|column| &column.name));
+        question.text = format!("{} The columns are {names}{nested}.{remedy}", question.text);
+        if question.has_answers() { question } else { with_usual_layouts(question, columns) }
+    })
+}
+
+fn with_usual_layouts(question: Question, columns: &[Column]) -> Question {
+    [["prompt", "completion"], ["text", "label"]].into_iter().fold(question, |question, [first, second]| {
+        let pair = |a: &str, b: &str| Change::Columns(vec![(first, a.to_owned()), (second, b.to_owned())]);
+        match columns {
+            [a, b] if !a.is_nested() && !b.is_nested() => question.answer(pair(&a.name, &b.name)),
+            _ => question.model(pair("COLUMN", "COLUMN")),
+        }
     })
 }
 
@@ -32,7 +41,7 @@ struct Detector<'a> {
 }
 
 impl<'a> Detector<'a> {
-    fn run(&mut self) -> Result<Plan, String> {
+    fn run(&mut self) -> Result<Plan, Question> {
         self.bind_mapped()?;
         let mapped = mapped_layout(self.mapping)?;
         if mapped.is_none() && self.mapping.layout.is_none_or(|layout| layout == Layout::Preference) {
@@ -67,17 +76,18 @@ impl<'a> Detector<'a> {
         self.mapping.columns.keys().any(|name| Field::named(name) == Some(field))
     }
 
-    fn bind_mapped(&mut self) -> Result<(), String> {
+    fn bind_mapped(&mut self) -> Result<(), Question> {
         let exists = |name: &str| self.columns.iter().any(|column| same_name(&column.name, name));
         for (name, written) in self.mapping.columns.iter().filter(|(_, written)| !written.is_empty()) {
             let is_column = self.columns.iter().any(|column| column.name.trim() == written.trim());
             let path = Path::parse(written).filter(|path| !is_column && path.columns().all(exists));
             let path = path.or_else(|| exists(written).then(|| Path::column(written))).ok_or_else(|| {
-                format!(
+                let question = Question::new(format!(
                     "The mapping names {}, which is not a column. If a table has no header, set \
                     `header` to false.",
                     quoted(written)
-                )
+                ));
+                if written.starts_with("column_") { question.answer(Change::NoHeader) } else { question }
             })?;
             self.sources.extend(Field::named(name).map(|field| (field, path)));
         }
@@ -85,7 +95,7 @@ impl<'a> Detector<'a> {
     }
 
     /// Binds two answers and the column that says which wins, if the file has no plainer pairs.
-    fn bind_contest(&mut self) -> Result<(), String> {
+    fn bind_contest(&mut self) -> Result<(), Question> {
         if !self.offers(Rejected, Layout::Preference) && !self.has(Chosen) {
             self.sources.extend(winner::detect(self.columns).transpose()?.into_iter().flatten());
         }
@@ -170,7 +180,7 @@ impl<'a> Detector<'a> {
         self.has(field) || !self.candidates(field, layout).is_empty()
     }
 
-    fn guess_layout(&mut self) -> Result<Layout, String> {
+    fn guess_layout(&mut self) -> Result<Layout, Question> {
         if let Some(layout) = self.guess_headerless() {
             return Ok(layout);
         }
@@ -197,12 +207,14 @@ impl<'a> Detector<'a> {
             });
         }
         match (fits(Layout::LabelledImages), fits(Layout::CaptionedImages)) {
-            (true, true) => Err("The images have both labels and captions.".into()),
+            (true, true) => Err(Question::new("The images have both labels and captions.")
+                .answer(Change::Layout(Layout::LabelledImages))
+                .answer(Change::Layout(Layout::CaptionedImages))),
             (true, false) => Ok(Layout::LabelledImages),
             (false, true) => Ok(Layout::CaptionedImages),
             _ if fits(Layout::LabelledText) => Ok(Layout::LabelledText),
             _ if fits(Layout::Text) => Ok(Layout::Text),
-            _ => Err("The layout is not clear from the columns' names.".into()),
+            _ => Err(Question::new("The layout is not clear from the columns' names.")),
         }
     }
 
@@ -223,14 +235,15 @@ impl<'a> Detector<'a> {
         Some(layout)
     }
 
-    fn bind_required(&mut self, field: Field, layout: Layout) -> Result<(), String> {
+    fn bind_required(&mut self, field: Field, layout: Layout) -> Result<(), Question> {
         if self.has(field) {
             return Ok(());
         }
         let name = field.name(layout);
         let found = self.candidates(field, layout);
         let Some(best) = found.first() else {
-            return Err(format!("No column seems to be the `{name}` of {layout}."));
+            let question = Question::new(format!("No column seems to be the `{name}` of {layout}."));
+            return Err(question.model(Change::AddColumns(vec![(name, "COLUMN".into())])));
         };
         // The field's own name settles the matter. Otherwise a rival must have a role of its own.
         let is_rival = |other: &&&Column| {
@@ -239,11 +252,11 @@ impl<'a> Detector<'a> {
             other.filled > 0 && (same_name(&other.name, &best.name) || !settled)
         };
         if let Some(rival) = found[1..].iter().find(is_rival) {
-            return Err(format!(
-                "Either {} or {} could be the `{name}`.",
-                quoted(&best.name),
-                quoted(&rival.name)
-            ));
+            let (best, rival) = (&best.name, &rival.name);
+            let text = format!("Either {} or {} could be the `{name}`.", quoted(best), quoted(rival));
+            return Err(
+                Question::new(text).one_of([best, rival], |column| Change::AddColumns(vec![(name, column)]))
+            );
         }
         self.sources.push((field, Path::column(&best.name)));
         if field == Messages {
@@ -292,23 +305,26 @@ impl<'a> Detector<'a> {
         }
     }
 
-    fn check_leftovers(&self, layout: Layout) -> Result<(), String> {
+    fn check_leftovers(&self, layout: Layout) -> Result<(), Question> {
         let read: Vec<_> =
             Field::ALL.into_iter().filter_map(|field| Some((field, self.bound(field)?))).collect();
         let doubt = |column: &Column| {
             let name = quoted(&column.name);
-            let remedy = match layout {
+            let (remedy, fields): (_, &[&'static str]) = match layout {
                 Layout::Chat | Layout::Sharegpt | Layout::Preference if column.has_prose() => {
-                    " Map it as `system` to keep it."
+                    (" Map it as `system` to keep it.", &["system"])
                 }
-                Layout::Alpaca | Layout::PromptCompletion if column.has_prose() => {
-                    " Map it as `input` or `system`, or join it to the `prompt` with \" + \"."
-                }
-                _ => "",
+                Layout::Alpaca | Layout::PromptCompletion if column.has_prose() => (
+                    " Map it as `input` or `system`, or join it to the `prompt` with \" + \".",
+                    &["input", "system"],
+                ),
+                _ => ("", &[]),
             };
-            format!(
+            let question = Question::new(format!(
                 "Read as {layout}, the file would lose {name}; if it may, set `layout` to {layout}.{remedy}"
-            )
+            ));
+            let keeping = fields.iter().map(|&field| Change::AddColumns(vec![(field, column.name.clone())]));
+            keeping.chain([Change::Layout(layout)]).fold(question, Question::answer)
         };
         let filled = || self.free().filter(|column| column.filled > 0);
         if let Some(column) = filled().find(|column| leftovers::matters(column, layout, &read)) {
@@ -321,11 +337,14 @@ impl<'a> Detector<'a> {
             && Desirable.is_in(layout)
             && !is_marked
         {
-            return Err(format!(
+            let question = Question::new(format!(
                 "{} may say that some answers are bad. Map `desirable` to a test that the good ones pass, \
                  such as \"rating >= 4\" or \"label = safe\", or to \"\" to learn them all.",
                 quoted(&column.name)
             ));
+            let desirable = |test| Change::AddColumns(vec![("desirable", test)]);
+            let lowest = desirable(format!("{} >= LOWEST", column.name));
+            return Err(question.model(lowest).answer(desirable(String::new())));
         }
         // Only one column can be the input, though several names were bound in case.
         let inputs = self.sources.iter().filter(|(field, _)| *field == Input);

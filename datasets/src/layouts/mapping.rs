@@ -17,6 +17,28 @@ const LAYOUTS: [Layout; 9] = [
     Layout::Preference,
 ];
 
+const CONTEST: [&str; 4] = ["first", "second", "first_wins", "second_wins"];
+
+/// The fields that a mapping's `columns` may name for a layout.
+#[derive(Debug, serde::Serialize)]
+pub struct Shape {
+    pub layout: Layout,
+    pub required: Vec<&'static str>,
+    pub optional: Vec<&'static str>,
+}
+
+/// One for each layout, and last a second for preference pairs, in which a column says who wins.
+pub fn shapes() -> Vec<Shape> {
+    let shape = |layout| {
+        let names = |fields: &[Field]| -> Vec<_> { fields.iter().map(|field| field.name(layout)).collect() };
+        let mut optional = names(Field::optional(layout));
+        optional.retain(|name| !CONTEST.contains(name));
+        Shape { layout, required: names(Field::required(layout)), optional }
+    };
+    let contest = Shape { required: CONTEST.to_vec(), ..shape(Layout::Preference) };
+    LAYOUTS.into_iter().map(shape).chain([contest]).collect()
+}
+
 pub fn check_mapping(mapping: &Mapping) -> Result<(), String> {
     mapped_layout(mapping).map(drop)
 }
@@ -38,15 +60,15 @@ pub fn mapped_layout(mapping: &Mapping) -> Result<Option<Layout>, String> {
         }
         fields.extend((!path.is_empty()).then_some(field));
     }
-    let contest = ["first", "second", "first_wins", "second_wins"];
+
     if !matches!(
-        contest
+        CONTEST
             .iter()
             .filter(|name| mapping.columns.get(**name).is_some_and(|path| !path.is_empty()))
             .count(),
         0 | 4
     ) {
-        return Err(format!("The fields {} go together. Give all four.", listed(contest)));
+        return Err(format!("The fields {} go together. Give all four.", listed(CONTEST)));
     }
     let is_complete = |layout| Field::required(layout).iter().all(|field| fields.contains(field));
     let alpaca_words = mapping.columns.contains_key("instruction");

@@ -21,7 +21,7 @@ pub use column::Column;
 pub use detect::plan;
 pub use facts::Facts;
 pub use fields::{Field, is_column_name};
-pub use mapping::check_mapping;
+pub use mapping::{Shape, check_mapping, shapes};
 
 use self::chat::Conversation;
 use self::fields::{MEDIA, is_bookkeeping};

@@ -4,6 +4,7 @@ use super::column::Column;
 use super::fields::Field;
 use super::path::Path;
 use crate::fault::quoted;
+use crate::question::{Change, Question};
 use crate::value::{is_one_of, same_name};
 
 const STEMS: &str = "response output answer completion summary conversation human_ref";
@@ -17,7 +18,7 @@ const TIES: &str = "tie tie_bothbad both_bad both neither draw equal same";
 
 /// The sources of the two sides and of who wins. `None` if the file has no such pairs, and a doubt
 /// if it has but the winner is not certain.
-pub fn detect(columns: &[Column]) -> Option<Result<[(Field, Path); 4], String>> {
+pub fn detect(columns: &[Column]) -> Option<Result<[(Field, Path); 4], Question>> {
     let find = |name: &str| columns.iter().find(|column| same_name(&column.name, name));
     let (stem, [a, b, _], first, second) = STEMS.split(' ').find_map(|stem| {
         let side = |end: &str| find(&format!("{stem}{end}"));
@@ -53,11 +54,17 @@ pub fn detect(columns: &[Column]) -> Option<Result<[(Field, Path); 4], String>> 
     };
     let (first_name, second_name) = (quoted(&first.name), quoted(&second.name));
     let ask = |doubt: &str| {
-        format!(
+        let question = Question::new(format!(
             "{first_name} and {second_name} seem to be rival answers, but {doubt}. Map them as `first` and \
              `second`, with tests such as \"winner = 1\" or \"score_a > score_b\" as `first_wins` and \
              `second_wins`."
-        )
+        ));
+        question.model(Change::AddColumns(vec![
+            ("first", first.name.clone()),
+            ("second", second.name.clone()),
+            ("first_wins", "COLUMN = VALUE".into()),
+            ("second_wins", "COLUMN = OTHER".into()),
+        ]))
     };
     Some(match wins {
         None => Err(ask("which of them wins is not certain")),

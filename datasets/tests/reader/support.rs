@@ -96,7 +96,9 @@ impl Read {
             "{:?}",
             self.report
         );
-        assert_eq!((self.report.layout, self.report.refusal()), (None, self.report.question.clone()));
+        assert_eq!(self.report.layout, None);
+        assert!(self.report.refusal().unwrap().starts_with(self.report.question.as_ref().unwrap()));
+        assert!(!self.report.answers.is_empty(), "{:?}", self.report);
     }
 
     pub fn field(&self, name: &str) -> Vec<&str> {

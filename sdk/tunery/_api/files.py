@@ -105,6 +105,10 @@ class Files(Routes):
         """What a job would train on, in canonical form."""
         return Pager(self._http, dict, Route("GET /v1/files/{id}/records", id), **paging)
 
+    def image(self, id: str, image_hash: str) -> bytes:
+        """The picture of the record that has this `image_hash`."""
+        return downloads.read(self._http, Route("GET /v1/files/{id}/images/{image_hash}", id, image_hash))
+
     def map(self, id: str, **fields: Unpack[params.Mapping]) -> types.File:
         """A new file over the same bytes, read as the fields say."""
         return types.File(self._http.call(Route("POST /v1/files/{id}/mapping", id), fields))

@@ -99,8 +99,7 @@ def _show(args: Namespace, client: tunery.Client, file: File) -> int:
     else:
         reports.show(file, found, sys.stdout)
         if found.question:
-            given = mapping_of(args) if "column" in args else {}
-            questions.show(found, ["data", "map", file.id], given, sys.stdout)
+            questions.show(found, ["data", "map", file.id], sys.stdout)
     if file.status == "error" and not found.question:
         terminal.note(f"It cannot be trained on. {file.status_details}", "red")
     return errors.REFUSED if file.status == "error" or found.question else errors.OK

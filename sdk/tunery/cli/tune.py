@@ -125,7 +125,7 @@ def _read(
 
     if report.question:
         terminal.note(f"{file.filename} is {file.id}, and its report has a question.")
-        questions.show(report, ["data", "map", file.id], mapping, sys.stderr)
+        questions.show(report, ["data", "map", file.id], sys.stderr)
         terminal.note()
         raise refusal("needs a mapping. Tune the id that `data map` gives, or add its flags to this command.")
     if file.status == "error" or report.layout is None:

@@ -1,6 +1,8 @@
 //! Files: immutable, content-hashed, and read into canonical records in the background.
 
+pub mod catalog;
 mod hub_dataset;
+pub mod images;
 pub mod imports;
 mod origin;
 mod reading;

@@ -7,7 +7,7 @@ use serde::Serialize;
 use serde_json::value::RawValue;
 use tokio::io::AsyncBufReadExt;
 use tokio_util::io::StreamReader;
-use tunery_datasets::Report;
+use tunery_datasets::{Mapping, Report};
 use utoipa::ToSchema;
 
 use super::{FileRow, Purpose};
@@ -31,6 +31,8 @@ pub struct FileReport {
     pub file_id: String,
     #[serde(flatten)]
     pub report: Report,
+    /// What the file was read with.
+    pub mapping: Option<Mapping>,
     /// How many records of `validation_file` are also in this one, if that was asked.
     pub overlap: Option<u64>,
 }
@@ -40,6 +42,12 @@ pub struct FileReport {
 #[schema(value_type = Object)]
 pub struct Record(Box<RawValue>);
 
+impl Record {
+    pub fn json(&self) -> &str {
+        self.0.get()
+    }
+}
+
 impl Service {
     pub async fn file_report(
         &self,
@@ -47,12 +55,13 @@ impl Service {
         id: &str,
         validation_file: Option<&str>,
     ) -> Result<FileReport> {
-        let (_, report, records) = self.dataset(caller, id).await?;
+        let (file, report, records) = self.dataset(caller, id).await?;
         let overlap = match validation_file {
             Some(other) => Some(self.overlap(&records, &self.dataset(caller, other).await?.2).await?),
             None => None,
         };
-        Ok(FileReport { object: ReportTag::Tag, file_id: id.to_owned(), report, overlap })
+        let mapping = file.mapping.map(|mapping| mapping.0);
+        Ok(FileReport { object: ReportTag::Tag, file_id: id.to_owned(), report, mapping, overlap })
     }
 
     /// A record's id is its position among the canonical records, from 1.

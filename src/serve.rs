@@ -79,7 +79,8 @@ pub async fn serve(
         }
         (None, address) => format!("http://{address}"),
     };
-    let router = tunery_api::router(service.clone(), tunery_web::router(), own_url);
+    let site = tunery_api::router(service.clone(), tunery_web::router(service.clone()), own_url);
+    let router = tunery_web::with_error_pages(site);
     let background = tokio::spawn(service.clone().run_background());
     let bounds = &service.settings.bounds;
     let host = Host {

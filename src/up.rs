@@ -123,11 +123,21 @@ async fn greet(
     for connection in workers {
         _ = connection.await;
     }
+    match service.database.create_first_link().await {
+        Ok(Some(link)) => {
+            say!(
+                "This link signs you in to the portal, once, within 15 minutes:\n\n    {}\n",
+                link.url.expose()
+            );
+        }
+        Ok(None) => {}
+        Err(error) => tracing::error!(%error, "cannot make a sign-in link"),
+    }
     say!("Tunery is ready at {address}");
     if options.demo {
         match demo::run(service, url).await {
             Ok(()) => {
-                say!("The service stays up at {address}, with its API at /docs. Ctrl-C stops it.")
+                say!("The service stays up at {address}, with the portal. Ctrl-C stops it.")
             }
             Err(error) => say!("\nThe demo failed: {error:#}\nThe service stays up. Ctrl-C stops it."),
         }

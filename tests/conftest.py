@@ -1,2 +1,3 @@
+from harness.browser import browse, chromium  # noqa: F401
 from harness.fixtures import *  # noqa: F403
 from harness.flaky import own_home, pauses, proxy, sdk  # noqa: F401

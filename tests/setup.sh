@@ -66,18 +66,30 @@ install_apptainer() {
   from_conda_forge "$kept/apptainer" apptainer "python $(python -c 'import sys; print("%d.%d.*" % sys.version_info[:2])')"
 }
 
-install_oidc_provider() {
+from_npm() { # a folder of tests/ with a lock file
   if ! command -v npm >/dev/null || ! node -e 'process.exit(parseInt(process.versions.node) < 20 ? 1 : 0)'; then
     from_conda_forge "$kept/node" 'nodejs 22.*'
     export PATH=$kept/node/bin:$PATH
   fi
+  ! cmp -s "tests/$1/package-lock.json" "$kept/$1/.complete" || return 0
+  step "Installing from npm: $1"
+  mkdir -p "$kept/$1"
+  cp "tests/$1"/package{,-lock}.json "$kept/$1"
+  npm ci --prefix "$kept/$1" --ignore-scripts --no-audit --no-fund --loglevel error
+  cp "tests/$1/package-lock.json" "$kept/$1/.complete"
+}
+
+install_oidc_provider() {
+  from_npm oidc
   export TEST_OIDC=$kept/oidc
-  ! cmp -s tests/oidc/package-lock.json "$TEST_OIDC/.complete" || return 0
-  step "Installing the identity provider"
-  mkdir -p "$TEST_OIDC"
-  cp tests/oidc/package{,-lock}.json "$TEST_OIDC"
-  npm ci --prefix "$TEST_OIDC" --ignore-scripts --no-audit --no-fund --loglevel error
-  cp tests/oidc/package-lock.json "$TEST_OIDC/.complete"
+}
+
+declare -A browser_packages=([chromium]=chromium)
+
+install_browser() {
+  from_debian browser
+  from_npm axe
+  export TEST_AXE=$kept/axe
 }
 
 # Each program of a login node, and its package. conda-forge's slurmctld does not start.
@@ -147,7 +159,7 @@ unpack_packages() {
   "${apt[@]}" install -y --download-only --no-install-recommends "$@"
   for file in "$folder"/cache/archives/*.deb; do dpkg-deb -x "$file" "$folder"; done
   libraries=$(find "$folder"/{usr/,}lib -maxdepth 2 \( -name '*-linux-gnu' -o -name slurm-wlm \) -printf %p: 2>/dev/null || true)
-  for file in "$folder"/{usr/,}{bin,sbin}/{s*,munge*,mariadb*,ip,nginx,wrk}; do
+  for file in "$folder"/{usr/,}{bin,sbin}/{s*,munge*,mariadb*,ip,nginx,wrk} "$folder"/usr/lib/chromium/chromium; do
     [[ -x $file ]] || continue
     # Slurm's daemons go by the name they are called, and Debian's files end in -wlm. sshd wants its full path.
     name=$(basename "$file" -wlm)

@@ -230,7 +230,7 @@ def test_an_owner_cannot_make_an_instance_admins_key(readers):
         assert response.status_code == 403
 
 
-@pytest.mark.parametrize("path", ["/", "/static/style.css", "/docs/", "/openapi.json"])
+@pytest.mark.parametrize("path", ["/sign-in", "/static/any/portal.css", "/docs/", "/openapi.json"])
 def test_pages_are_the_same_for_everyone(path, readers):
     answers = [caller.request("GET", path) for caller in (readers.outsiders | readers.insiders).values()]
     assert {(answer.status_code, answer.content) for answer in answers} == {(200, answers[0].content)}

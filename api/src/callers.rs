@@ -9,7 +9,7 @@ use axum::{
 use tunery_protocol::worker::WORKER_HEADER;
 use tunery_service::{
     Error, Service,
-    access::{Caller, Identity, Person, Role, sessions::Device},
+    access::{Caller, Identity, Person, Role, request::bearer, sessions::Device},
     clusters::Worker,
     limits::rates::Lane,
 };
@@ -18,7 +18,6 @@ use crate::{
     client::Client,
     credentials::{self, chosen_project},
     error::{ApiError, Result},
-    extract::bearer,
 };
 
 async fn admit(parts: &Parts, service: &Service, caller: &Caller, role: Role, lane: Lane) -> Result<()> {
@@ -29,7 +28,7 @@ async fn admit(parts: &Parts, service: &Service, caller: &Caller, role: Role, la
 }
 
 async fn in_chosen_project(parts: &mut Parts, service: &Service) -> Result<Caller> {
-    Ok(service.authenticate(&credentials::token(parts, service)?, chosen_project(&parts.headers)?).await?)
+    Ok(service.authenticate(&credentials::token(parts, service)?, chosen_project(parts)?).await?)
 }
 
 /// The route's first parameter names the project.
@@ -81,8 +80,7 @@ impl FromRequestParts<Service> for ModelCaller {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, service: &Service) -> Result<Self> {
-        let caller =
-            service.recognise(&credentials::token(parts, service)?, chosen_project(&parts.headers)?).await?;
+        let caller = service.recognise(&credentials::token(parts, service)?, chosen_project(parts)?).await?;
         admit(parts, service, &caller, Role::Member, Lane::Models).await?;
         Ok(Self(caller))
     }

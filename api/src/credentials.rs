@@ -8,7 +8,7 @@ use std::{
 use axum::{
     body::{Body, HttpBody},
     extract::{Request, State},
-    http::{HeaderMap, StatusCode, header, request::Parts},
+    http::{StatusCode, header, request::Parts},
     middleware::Next,
     response::Response,
 };
@@ -18,32 +18,17 @@ use tokio_util::task::AbortOnDropHandle;
 use tunery_protocol::secret::Secret;
 use tunery_service::{
     Error, Service,
-    access::{Caller, Role, browser::Cookie},
+    access::{Caller, Role, request},
 };
 
-use crate::{
-    error::{ErrorBody, Result},
-    extract::bearer,
-};
+use crate::error::{ErrorBody, Result};
 
-/// The bearer token, or else a browser's cookie.
 pub fn token(parts: &Parts, service: &Service) -> Result<Secret> {
-    let site = &service.settings.access;
-    let is_bare = !parts.headers.contains_key(header::AUTHORIZATION);
-    match is_bare.then(|| site.read_cookie(&parts.headers, Cookie::Access)).flatten() {
-        Some(token) if parts.method.is_safe() => Ok(token),
-        Some(token) => Ok(site.require_own_page(&parts.headers).map(|()| token)?),
-        None => bearer(&parts.headers),
-    }
+    Ok(service.settings.access.token(&parts.method, &parts.headers)?)
 }
 
-/// OpenAI's own ids begin with `proj_`, and linger in the settings of programs that have moved here.
-pub fn chosen_project(headers: &HeaderMap) -> Result<Option<&str>> {
-    let Some(value) = headers.get("openai-project") else { return Ok(None) };
-    let name =
-        value.to_str().map_err(|_| Error::invalid_value("OpenAI-Project", "give a project's id or name"))?;
-    let is_openai_id = name.strip_prefix("proj_").is_some_and(|id| id.len() == 24);
-    Ok((!name.is_empty() && !is_openai_id).then_some(name))
+pub fn chosen_project(parts: &Parts) -> Result<Option<&str>> {
+    Ok(request::chosen_project(&parts.headers, parts.uri.query())?)
 }
 
 /// Who was let in, and the role that this took.

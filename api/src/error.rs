@@ -62,21 +62,15 @@ impl IntoResponse for ApiError {
                 return respond(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", message.into(), None);
             }
         };
-        let (status, hint) = match kind {
-            RefusalKind::Invalid => (StatusCode::BAD_REQUEST, None),
-            RefusalKind::Unauthenticated => {
-                (StatusCode::UNAUTHORIZED, Some((header::WWW_AUTHENTICATE, "Bearer")))
+        let hint = match kind {
+            RefusalKind::Unauthenticated => Some((header::WWW_AUTHENTICATE, "Bearer")),
+            RefusalKind::Conflict | RefusalKind::Exhausted | RefusalKind::Upstream => {
+                Some((SHOULD_RETRY, "false"))
             }
-            RefusalKind::Forbidden => (StatusCode::FORBIDDEN, None),
-            RefusalKind::NotFound => (StatusCode::NOT_FOUND, None),
-            RefusalKind::Conflict => (StatusCode::CONFLICT, Some((SHOULD_RETRY, "false"))),
-            RefusalKind::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, None),
-            RefusalKind::Exhausted => (StatusCode::TOO_MANY_REQUESTS, Some((SHOULD_RETRY, "false"))),
-            RefusalKind::Throttled(_) => (StatusCode::TOO_MANY_REQUESTS, None),
-            RefusalKind::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, Some((header::RETRY_AFTER, "2"))),
-            RefusalKind::Upstream => (StatusCode::BAD_GATEWAY, Some((SHOULD_RETRY, "false"))),
+            RefusalKind::Unavailable => Some((header::RETRY_AFTER, "2")),
+            _ => None,
         };
-        let mut response = respond(status, code, message, param);
+        let mut response = respond(kind.status(), code, message, param);
         response.headers_mut().extend(hint.map(|(name, value)| (name, HeaderValue::from_static(value))));
         if let RefusalKind::Throttled(wait) = kind {
             let milliseconds = wait.as_millis() as u64 + 1;

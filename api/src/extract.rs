@@ -2,27 +2,15 @@
 
 use axum::{
     extract::{FromRequest, FromRequestParts, Request},
-    http::{HeaderMap, StatusCode, header::AUTHORIZATION},
+    http::StatusCode,
     response::{IntoResponse, Response},
 };
 use bytes::Bytes;
 use serde::{Serialize, de::DeserializeOwned};
-use tunery_protocol::secret::Secret;
 use tunery_service::{Error, RefusalKind};
 
 pub use crate::callers::*;
 use crate::error::{ApiError, Result};
-
-pub fn bearer(headers: &HeaderMap) -> Result<Secret> {
-    let credentials = headers.get(AUTHORIZATION).and_then(|value| value.to_str().ok()?.split_once(' '));
-    match credentials {
-        Some((scheme, key)) if scheme.eq_ignore_ascii_case("bearer") => Ok(key.trim().to_owned().into()),
-        _ => {
-            let message = "No API key was sent. Add the header `Authorization: Bearer <key>`.";
-            Err(Error::refused(RefusalKind::Unauthenticated, "missing_api_key", message).into())
-        }
-    }
-}
 
 /// A JSON body, whatever its declared type: `curl -d` declares a form.
 pub struct Json<T>(pub T);

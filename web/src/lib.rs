@@ -1,29 +1,20 @@
-//! The portal: server-rendered pages. So far, the page that greets a visitor.
+//! The portal. Its pages only read: every change goes from the browser to `/v1`, under the API's rules.
 
-use askama::Template;
-use axum::{
-    Router,
-    http::{StatusCode, header},
-    response::{Html, IntoResponse},
-    routing::get,
-};
+mod assets;
+mod failure;
+mod filters;
+mod frame;
+mod pages;
+mod reader;
 
-const POLICY: &str = "default-src 'none'; style-src 'self'; base-uri 'none'; frame-ancestors 'none'";
+use axum::{Router, middleware};
+use tunery_service::Service;
 
-pub fn router() -> Router {
-    let style = ([(header::CONTENT_TYPE, "text/css")], include_str!("../static/style.css"));
-    Router::new().route("/", get(home)).route("/static/style.css", get(style))
+pub fn router(service: Service) -> Router {
+    pages::routes().merge(assets::routes()).with_state(service)
 }
 
-#[derive(Template)]
-#[template(path = "home.html")]
-struct Home {
-    version: &'static str,
-}
-
-async fn home() -> Result<impl IntoResponse, StatusCode> {
-    let page = Home { version: env!("CARGO_PKG_VERSION") }
-        .render()
-        .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
-    Ok(([(header::CONTENT_SECURITY_POLICY, POLICY)], Html(page)))
+/// Shows a person who follows a link a page where `site` answers with an error in JSON.
+pub fn with_error_pages(site: Router) -> Router {
+    site.layer(middleware::from_fn(failure::as_page))
 }

@@ -109,7 +109,7 @@ async fn forward(
     Path((id, _)): Path<(String, String)>,
     mut request: Request,
 ) -> Result<Response> {
-    let replica = gateway.service.find_replica(&id, &extract::bearer(request.headers())?).await?;
+    let replica = gateway.service.find_replica(&id, &tunery_service::access::request::bearer(request.headers())?).await?;
     let forwarding = async {
         let tunnel = gateway
             .links

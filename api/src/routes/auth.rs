@@ -10,7 +10,7 @@ use tunery_protocol::secret::Secret;
 use tunery_service::{
     Error, RefusalKind, Service,
     access::{
-        browser::Cookie,
+        browser::{Cookie, wants_page},
         links::{LinkPreview, LinkUse},
         oidc::{Callback, Departure, FLOW_LIFETIME},
         passwords::PasswordSignIn,
@@ -118,13 +118,20 @@ async fn sign_out(State(service): State<Service>, InPerson(person): InPerson) ->
     Ok((headers, Json(ended)).into_response())
 }
 
-/// See what a one-time link is for, without spending it.
-#[utoipa::path(get, path = "/v1/auth/link", security(()), params(LinkQuery), responses((status = OK, body = LinkPreview)))]
+/// See what a one-time link is for, without spending it. A browser is sent to the portal's page for it.
+#[utoipa::path(get, path = "/v1/auth/link", security(()), params(LinkQuery),
+    responses((status = OK, body = LinkPreview), (status = SEE_OTHER)))]
 async fn preview_link(
     State(service): State<Service>,
+    headers: HeaderMap,
     Query(link): Query<LinkQuery>,
-) -> Result<Json<LinkPreview>> {
-    Ok(Json(service.database.preview_link(&link.token).await?))
+) -> Result<Response> {
+    let preview = service.database.preview_link(&link.token).await?;
+    Ok(if wants_page(&headers) {
+        Redirect::to(&format!("/link?token={}", link.token.expose())).into_response()
+    } else {
+        Json(preview).into_response()
+    })
 }
 
 /// Use a one-time link. Someone who has an account must be signed in to it to accept an invitation.

@@ -3,6 +3,7 @@
 use chrono::Utc;
 use reqwest::header::{self, HeaderMap, HeaderValue};
 use tunery_protocol::secret::Secret;
+use url::Url;
 
 use super::{AccessSettings, caller::forbidden, sessions::SessionTokens};
 use crate::Result;
@@ -12,6 +13,13 @@ pub enum Cookie {
     Access,
     Refresh,
     OidcFlow,
+    /// The project that the portal last showed. Its scripts set it, and it grants nothing.
+    Project,
+}
+
+/// Whether a person has gone to this address, as against a program or a script.
+pub fn wants_page(headers: &HeaderMap) -> bool {
+    headers.get(header::ACCEPT).is_some_and(|kinds| kinds.as_bytes().starts_with(b"text/html"))
 }
 
 impl AccessSettings {
@@ -52,6 +60,13 @@ impl AccessSettings {
         headers
     }
 
+    /// `None` if `path` would lead to another site.
+    pub fn own_address(&self, path: &str) -> Option<Url> {
+        let home = &self.public_url;
+        let is_own = |url: &Url| url.as_str().starts_with(home.as_str()) && !url.path().starts_with("//");
+        home.join(path).ok().filter(|url| is_own(url) && url.as_str().len() <= 1024)
+    }
+
     /// For a change that a cookie allows. `SameSite` alone would trust every other host and port of a campus.
     pub fn require_own_page(&self, headers: &HeaderMap) -> Result<()> {
         if self.is_from_own_page(headers) == Some(true) { Ok(()) } else { Err(self.cross_site()) }
@@ -82,11 +97,12 @@ impl AccessSettings {
     }
 
     /// With the prefix, no other host of the domain can plant one.
-    fn cookie_name(&self, cookie: Cookie) -> String {
+    pub fn cookie_name(&self, cookie: Cookie) -> String {
         let name = match cookie {
             Cookie::Access => "access",
             Cookie::Refresh => "refresh",
             Cookie::OidcFlow => "oidc",
+            Cookie::Project => "project",
         };
         format!("{}tunery_{name}", if self.is_https() { "__Host-" } else { "" })
     }

@@ -24,6 +24,7 @@ use crate::{
 
 /// Below the public URL, and before the token. A query, since paths are logged.
 const ADDRESS: &str = "v1/auth/link?token=";
+const FIRST_ADMIN: &str = "admin@localhost";
 pub(super) const WELCOME: Duration = Duration::from_secs(7 * 86_400);
 const RESET: Duration = Duration::from_secs(86_400);
 const SIGN_IN: Duration = Duration::from_secs(15 * 60);
@@ -91,6 +92,30 @@ impl Database {
 
     pub async fn create_sign_in_link(&self, actor: Actor<'_>, user: &str) -> Result<Link> {
         self.create_link(actor, user, Purpose::SignIn, SIGN_IN).await
+    }
+
+    /// For the oldest instance admin, who is made if there is none, until some admin has another way to sign in.
+    pub async fn create_first_link(&self) -> Result<Option<Link>> {
+        let mut tx = self.begin_access_change(Actor::Operator).await?;
+        let (has_way_in, oldest, ever_had_one): (bool, Option<String>, bool) = sqlx::query_as(
+            "SELECT count(*) FILTER (WHERE instance_admin AND NOT disabled
+                        AND (password_hash IS NOT NULL OR oidc_issuer IS NOT NULL)) > 0,
+                    min(id) FILTER (WHERE instance_admin AND NOT disabled), count(*) > 0
+             FROM users WHERE instance_admin OR email = $1",
+        )
+        .bind(FIRST_ADMIN)
+        .fetch_one(&mut *tx)
+        .await?;
+        let user_id = match oldest {
+            Some(user_id) if !has_way_in => user_id,
+            _ if ever_had_one => return Ok(None),
+            _ => {
+                let new = NewUser { email: FIRST_ADMIN.into(), name: None, instance_admin: true };
+                users::insert(&mut tx, Some(Actor::Operator), &new, true).await?
+            }
+        };
+        tx.commit().await?;
+        self.create_sign_in_link(Actor::Operator, &user_id).await.map(Some)
     }
 
     async fn create_link(

@@ -10,6 +10,7 @@ pub mod members;
 pub mod oidc;
 pub mod passwords;
 mod projects;
+pub mod request;
 pub mod sessions;
 mod signing;
 mod throttle;
@@ -23,7 +24,7 @@ use url::Url;
 pub(crate) use self::credentials::RECHECK;
 pub use self::{
     caller::{Caller, Identity, Person, Role},
-    projects::{DEFAULT_PROJECT, NewProject, Project},
+    projects::{DEFAULT_PROJECT, NewProject, Project, ProjectName},
 };
 use crate::{
     Database, Result, Transaction,

@@ -42,7 +42,40 @@ pub struct NewProject {
     pub name: String,
 }
 
+#[derive(Clone, Debug, FromRow)]
+pub struct ProjectName {
+    pub id: String,
+    pub name: String,
+}
+
 impl Database {
+    /// The first hundred that the caller can enter, its present one among them.
+    pub async fn project_names(&self, caller: &Caller) -> Result<Vec<ProjectName>> {
+        let names = sqlx::query_as(
+            "SELECT * FROM (
+                 SELECT id, name FROM projects
+                 WHERE $1 OR id = $2 OR id IN (SELECT project_id FROM members WHERE user_id = $3)
+                 ORDER BY id <> $2, name LIMIT 100
+             ) first ORDER BY name",
+        );
+        let user_id = caller.user_id.as_ref().filter(|_| caller.is_session);
+        Ok(names
+            .bind(caller.instance_admin)
+            .bind(&caller.project_id)
+            .bind(user_id)
+            .fetch_all(&self.0)
+            .await?)
+    }
+
+    /// The project of a job, file or model, whoever may see it.
+    pub async fn project_holding(&self, id: &str) -> Result<Option<String>> {
+        let holder = sqlx::query_scalar(
+            "SELECT project_id FROM jobs WHERE id = $1 UNION ALL SELECT project_id FROM files WHERE id = $1
+             UNION ALL SELECT project_id FROM models WHERE id = $1 LIMIT 1",
+        );
+        Ok(holder.bind(id).fetch_optional(&self.0).await?)
+    }
+
     pub async fn create_project(&self, actor: Actor<'_>, name: &str) -> Result<Project> {
         text::check_name("name", name)?;
         let taken =

@@ -70,10 +70,7 @@ pub struct Callback {
 impl Service {
     /// Where to send the browser, and what it must keep meanwhile.
     pub async fn begin_oidc(&self, departure: &Departure) -> Result<(Url, Secret)> {
-        let home = &self.settings.access.public_url;
-        let return_to = home.join(departure.return_to.as_deref().unwrap_or("/")).ok();
-        let return_to =
-            return_to.filter(|url| url.as_str().starts_with(home.as_str()) && url.as_str().len() <= 1024);
+        let return_to = self.settings.access.own_address(departure.return_to.as_deref().unwrap_or("/"));
         let return_to =
             return_to.ok_or_else(|| Error::invalid_value("return_to", "give a path on this site"))?;
         let provider = self.provider().await?;

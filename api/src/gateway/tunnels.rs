@@ -19,7 +19,7 @@ use tunery_service::{Error, Service, clusters::Worker};
 use super::Gateway;
 use crate::{
     error::Result,
-    extract::{self, Path},
+    extract::Path,
 };
 
 pub const FORWARDING: &str = "/internal/v1/replicas";
@@ -109,7 +109,10 @@ async fn forward(
     Path((id, _)): Path<(String, String)>,
     mut request: Request,
 ) -> Result<Response> {
-    let replica = gateway.service.find_replica(&id, &tunery_service::access::request::bearer(request.headers())?).await?;
+    let replica = gateway
+        .service
+        .find_replica(&id, &tunery_service::access::request::bearer(request.headers())?)
+        .await?;
     let forwarding = async {
         let tunnel = gateway
             .links

@@ -9,6 +9,8 @@ use std::{
 use sqlx::{PgExecutor, PgPool, postgres::PgListener};
 use tokio::sync::watch;
 
+use crate::Transaction;
+
 const CHANNEL: &str = "tunery";
 const LOOK_AGAIN: Duration = Duration::from_secs(1);
 /// Jobs share this many signals, so that nothing is kept for a job. A needless wake-up costs one query.
@@ -41,14 +43,12 @@ impl Topic<'_> {
 
 pub struct Changes {
     signals: Vec<watch::Sender<()>>,
-    epoch: AtomicU64,
 }
 
 impl Default for Changes {
     fn default() -> Self {
         Self {
             signals: std::iter::repeat_with(watch::Sender::default).take(3 + JOB_SIGNALS).collect(),
-            epoch: AtomicU64::new(0),
         }
     }
 }
@@ -59,19 +59,29 @@ pub async fn announce(db: impl PgExecutor<'_>, topic: Topic<'_>) -> sqlx::Result
     Ok(())
 }
 
+static EPOCH: AtomicU64 = AtomicU64::new(0);
+
+/// Rises with each change of [`Topic::Routes`].
+pub fn epoch() -> u64 {
+    EPOCH.load(Ordering::Acquire)
+}
+
+fn begin_epoch() {
+    EPOCH.fetch_add(1, Ordering::AcqRel);
+}
+
+/// Commits a change to what API processes remember. This one's next request sees it, and others hear of it.
+pub async fn commit_routes(mut tx: Transaction) -> crate::Result<()> {
+    announce(&mut *tx, Topic::Routes).await?;
+    tx.commit().await?;
+    begin_epoch();
+    Ok(())
+}
+
 impl Changes {
     /// Subscribe before looking, so that a change in between is not missed.
     pub fn subscribe(&self, topic: Topic<'_>) -> Subscription {
         Subscription(self.signal(topic.name()).subscribe())
-    }
-
-    /// Rises with each change of [`Topic::Routes`].
-    pub fn epoch(&self) -> u64 {
-        self.epoch.load(Ordering::Acquire)
-    }
-
-    pub fn begin_epoch(&self) {
-        self.epoch.fetch_add(1, Ordering::AcqRel);
     }
 
     fn signal(&self, name: &str) -> &watch::Sender<()> {
@@ -95,7 +105,7 @@ impl Changes {
         listener.listen(CHANNEL).await?;
         loop {
             match listener.recv().await?.payload() {
-                name if name == Topic::Routes.name() => self.begin_epoch(),
+                name if name == Topic::Routes.name() => begin_epoch(),
                 name => self.signal(name).send_replace(()),
             }
         }

@@ -138,8 +138,7 @@ impl Database {
         audit::record(&mut *tx, actor, "project.limits_changed", Target::in_project(&id, &id), details)
             .await?;
         changes::announce(&mut *tx, Topic::Attempts).await?;
-        changes::announce(&mut *tx, Topic::Routes).await?;
-        tx.commit().await?;
+        changes::commit_routes(tx).await?;
         self.find_project(&id).await
     }
 }

@@ -29,7 +29,7 @@ pub use self::{
 use crate::{
     Database, Result, Transaction,
     audit::Actor,
-    changes::{self, Topic},
+    changes,
 };
 
 #[derive(Clone, Debug)]
@@ -82,7 +82,6 @@ impl Database {
 }
 
 /// Every API process forgets the callers that it remembers.
-async fn commit_access_change(mut tx: Transaction) -> Result<()> {
-    changes::announce(&mut *tx, Topic::Routes).await?;
-    Ok(tx.commit().await?)
+async fn commit_access_change(tx: Transaction) -> Result<()> {
+    changes::commit_routes(tx).await
 }

@@ -129,7 +129,7 @@ impl Meter {
 impl Service {
     /// Counts a request, or refuses it.
     pub async fn admit_request(&self, caller: &Caller, lane: Lane) -> Result<()> {
-        let epoch = self.changes.epoch();
+        let epoch = crate::changes::epoch();
         if let Some(meter) = self.meters.rates.0.lock().unwrap().get_mut(&caller.key_id)
             && meter.epoch == epoch
             && meter.project_id == caller.project_id

@@ -29,7 +29,7 @@ pub(crate) struct Serving {
 impl Service {
     /// `authenticate`, from memory.
     pub async fn recognise(&self, token: &Secret, project: Option<&str>) -> Result<Caller> {
-        let (asked, epoch) = ((Sha256::of(token.expose()), project.map(str::to_owned)), self.changes.epoch());
+        let (asked, epoch) = ((Sha256::of(token.expose()), project.map(str::to_owned)), changes::epoch());
         if let Some(caller) = self.serving.callers.get(&asked, epoch) {
             return Ok(caller);
         }
@@ -38,12 +38,9 @@ impl Service {
         Ok(caller)
     }
 
-    /// Commits a change to where requests go. This process's next request sees it, and others hear of it.
+    /// Commits a change to where requests go.
     pub(crate) async fn commit_rerouting(&self, mut tx: Transaction) -> Result<()> {
-        changes::announce(&mut *tx, Topic::Routes).await?;
         changes::announce(&mut *tx, Topic::Attempts).await?;
-        tx.commit().await?;
-        self.changes.begin_epoch();
-        Ok(())
+        changes::commit_routes(tx).await
     }
 }

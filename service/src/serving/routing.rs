@@ -89,7 +89,7 @@ impl Service {
     }
 
     pub fn remembered_route(&self, caller: &Caller, name: &str, serves: Modality) -> Option<Arc<Route>> {
-        self.serving.routes.get(&(caller.project_id.clone(), name.to_owned(), serves), self.changes.epoch())
+        self.serving.routes.get(&(caller.project_id.clone(), name.to_owned(), serves), crate::changes::epoch())
     }
 
     /// A route with a replica that is listening, started now if need be.
@@ -103,7 +103,7 @@ impl Service {
         let (mut changes, mut waiting) = (self.changes.subscribe(Topic::Attempts), None);
         let mut since = None;
         loop {
-            let epoch = self.changes.epoch();
+            let epoch = crate::changes::epoch();
             let route = Arc::new(self.look_up(caller, name, serves).await?);
             if !route.replicas.is_empty() {
                 self.serving.routes.put(

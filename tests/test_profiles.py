@@ -5,6 +5,7 @@ import re
 import pytest
 
 from harness import lessons, profiles, sites
+from harness.cluster import unlimited
 from harness.client import Client
 from harness.sites import HELD
 from harness.waiting import until
@@ -22,7 +23,8 @@ def submit(client, **compute):
 
 def record(slurm, slurm_id, *names):
     """Fields of `scontrol show job`, less what Slurm's releases variously put before `gpu`."""
-    fields = dict(re.findall(r"(\S+?)=(?:gres[:/])?(\S*)", slurm.run("scontrol", "show", "job", slurm_id)))
+    shown = unlimited(slurm.run("scontrol", "show", "job", slurm_id))
+    fields = dict(re.findall(r"(\S+?)=(?:gres[:/])?(\S*)", shown))
     return [fields.get(name) for name in names]
 
 

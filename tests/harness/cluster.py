@@ -15,6 +15,11 @@ from harness.waiting import until
 SCRIPT = Path(__file__).parent.parent / "cluster.sh"
 
 
+def unlimited(text):
+    """A job with no time limit shows a year if it was the backfill scheduler that started it."""
+    return text.replace("365-00:00:00", "UNLIMITED")
+
+
 class Slurm:
     def __init__(self, folder, nodes, accounting, account):
         self.folder, self.accounting, self.account = folder, accounting, account
@@ -43,7 +48,7 @@ class Slurm:
     def field(self, slurm_id, name):
         """One of squeue's `--Format` fields, with times in Unix seconds."""
         query = ["squeue", "-h", "-t", "all", "-j", slurm_id, "-O", f"{name}:"]
-        return self.run(*query, SLURM_TIME_FORMAT="%s").strip()
+        return unlimited(self.run(*query, SLURM_TIME_FORMAT="%s").strip())
 
     def live_jobs(self):
         """The state of each job that is queued or holds an allocation, by id."""

@@ -237,5 +237,5 @@ def test_the_committed_openapi_document_is_current(client):
     assert tuneryd.run("openapi").stdout == OPENAPI.read_text(), remedy
     assert httpx2.get(f"{client.url}/openapi.json", trust_env=False).json() == DOCUMENT
     assert "swagger-ui" in client.http.get("/docs", follow_redirects=True).text
-    assert 'href="/docs"' in client.http.get("/").text
+    assert 'href="/docs/"' in client.http.get("/").text
     assert client.http.get("/healthz").is_success and client.http.get("/readyz").is_success

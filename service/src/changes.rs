@@ -47,9 +47,7 @@ pub struct Changes {
 
 impl Default for Changes {
     fn default() -> Self {
-        Self {
-            signals: std::iter::repeat_with(watch::Sender::default).take(3 + JOB_SIGNALS).collect(),
-        }
+        Self { signals: std::iter::repeat_with(watch::Sender::default).take(3 + JOB_SIGNALS).collect() }
     }
 }
 

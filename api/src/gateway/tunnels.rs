@@ -17,10 +17,7 @@ use tunery_protocol::worker::tunnel;
 use tunery_service::{Error, Service, clusters::Worker};
 
 use super::Gateway;
-use crate::{
-    error::Result,
-    extract::Path,
-};
+use crate::{error::Result, extract::Path};
 
 pub const FORWARDING: &str = "/internal/v1/replicas";
 

@@ -26,11 +26,7 @@ pub use self::{
     caller::{Caller, Identity, Person, Role},
     projects::{DEFAULT_PROJECT, NewProject, Project, ProjectName},
 };
-use crate::{
-    Database, Result, Transaction,
-    audit::Actor,
-    changes,
-};
+use crate::{Database, Result, Transaction, audit::Actor, changes};
 
 #[derive(Clone, Debug)]
 pub struct AccessSettings {

@@ -89,7 +89,9 @@ impl Service {
     }
 
     pub fn remembered_route(&self, caller: &Caller, name: &str, serves: Modality) -> Option<Arc<Route>> {
-        self.serving.routes.get(&(caller.project_id.clone(), name.to_owned(), serves), crate::changes::epoch())
+        self.serving
+            .routes
+            .get(&(caller.project_id.clone(), name.to_owned(), serves), crate::changes::epoch())
     }
 
     /// A route with a replica that is listening, started now if need be.

@@ -10,12 +10,12 @@ use reqwest::{RequestBuilder, multipart};
 use serde_json::{Value, json};
 use tunery_protocol::secret::Secret;
 use tunery_service::{Service, access::keys::NewApiKey};
+use tunery_web::SAMPLE_DATASET;
 use url::Url;
 
 use crate::console::say;
 
 const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
-const DATASET: &str = include_str!("../examples/facts.jsonl");
 const QUESTIONS: usize = 10;
 const COLUMN: usize = 48;
 
@@ -42,7 +42,7 @@ impl Api {
     async fn demonstrate(&self) -> anyhow::Result<()> {
         let started = Instant::now();
         say!("\nTeaching {MODEL} the ten invented facts in examples/facts.jsonl.");
-        let dataset = multipart::Part::text(DATASET).file_name("facts.jsonl");
+        let dataset = multipart::Part::text(SAMPLE_DATASET).file_name("facts.jsonl");
         let form = multipart::Form::new().text("purpose", "fine-tune").part("file", dataset);
         let file = self.send(self.http.post(self.base.join("files")?).multipart(form)).await?;
         let request = json!({"model": MODEL, "training_file": file["id"], "suffix": "demo", "seed": 1});
@@ -50,7 +50,7 @@ impl Api {
         let tuned = self.follow(text(&job["id"])).await?;
 
         say!("\nStarting the model, and asking it.\n\n  {:COLUMN$}  TUNED", "BASE");
-        for record in DATASET.lines().take(QUESTIONS) {
+        for record in SAMPLE_DATASET.lines().take(QUESTIONS) {
             let mut messages = serde_json::from_str::<Value>(record)?["messages"].take();
             messages.as_array_mut().and_then(Vec::pop).context("a record ends with its answer")?;
             let question = messages.as_array().and_then(|all| all.last()).map(|last| text(&last["content"]));

@@ -27,7 +27,7 @@ use std::path::Path;
 
 pub use album::index as picture_index;
 pub use layouts::{Shape, shapes};
-pub use options::{Format, Limits, Mapping, Options};
+pub use options::{Format, Limits, Mapping, Mistake, Options};
 pub use question::Answer;
 pub use report::{ColumnSample, LabelCount, Layout, Lengths, Problem, Report, Severity};
 pub use split::{Split, hold_out, overlap};
@@ -64,7 +64,7 @@ fn read_into(source: &Path, options: &Options, records: &mut dyn Write, album: &
     let mapping = options.mapping.clone().unwrap_or_default();
     let mut intake = Intake::new(options, &mapping, RowFilter::new(mapping.part()), records);
     if let Err(mistake) = mapping.check() {
-        return intake.finish(Err(Stop::refuse("invalid_mapping", mistake)));
+        return intake.finish(Err(Stop::refuse("invalid_mapping", mistake.message)));
     }
     let mut outcome = containers::read(source.clone(), album, &mut intake);
     // Only at its end does a file turn out to be, say, a validation set that says so in every row.

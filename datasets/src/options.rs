@@ -92,30 +92,35 @@ pub enum Format {
     Text,
 }
 
+#[derive(Debug)]
+pub struct Mistake {
+    /// The key of the mapping that is at fault.
+    pub key: &'static str,
+    pub message: String,
+}
+
 impl Mapping {
     /// Finds the mistakes that show without the data.
-    pub fn check(&self) -> Result<(), String> {
-        layouts::check_mapping(self)?;
+    pub fn check(&self) -> Result<(), Mistake> {
+        let wrong = |key, message: &str| Err(Mistake { key, message: message.to_owned() });
+        layouts::check_mapping(self).map_err(|message| Mistake { key: "columns", message })?;
         if self.delimiter.is_some() && self.delimiter_byte().is_none() {
-            return Err("`delimiter` must be one ASCII character, such as \";\" or a tab.".into());
+            return wrong("delimiter", "`delimiter` must be one ASCII character, such as \";\" or a tab.");
         }
         if let Some(name) = self.encoding.as_ref().filter(|_| self.text_encoding().is_none()) {
-            return Err(format!(
-                "{} is not a known encoding. Try utf-8, utf-16le or windows-1252.",
-                quoted(name)
-            ));
+            let message =
+                format!("{} is not a known encoding. Try utf-8, utf-16le or windows-1252.", quoted(name));
+            return wrong("encoding", &message);
         }
         if let Some(pattern) = &self.file_pattern {
             if pattern.matches("{label}").count() != 1 || pattern.matches('*').count() > 3 {
-                return Err(
-                    "`file_pattern` needs one {label} and at most three *, as in \"{label}_*\".".into()
-                );
+                let message = "`file_pattern` needs one {label} and at most three *, as in \"{label}_*\".";
+                return wrong("file_pattern", message);
             }
             if !self.columns.is_empty() || self.layout.is_some_and(|layout| layout != Layout::LabelledImages)
             {
-                return Err(
-                    "`file_pattern` labels images by itself. Leave out `columns` and `layout`.".into()
-                );
+                let message = "`file_pattern` labels images by itself. Leave out `columns` and `layout`.";
+                return wrong("file_pattern", message);
             }
         }
         Ok(())

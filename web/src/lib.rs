@@ -10,6 +10,9 @@ mod reader;
 use axum::{Router, middleware};
 use tunery_service::Service;
 
+/// Ten invented facts, for a first fine-tune.
+pub static SAMPLE_DATASET: &str = include_str!("../../examples/facts.jsonl");
+
 pub fn router(service: Service) -> Router {
     pages::routes().merge(assets::routes()).with_state(service)
 }

@@ -69,7 +69,8 @@ fn mistakes_show_without_the_data() {
         (json!({"encoding": "klingon"}), "not a known encoding"),
         (json!({"file_pattern": "*_*"}), "{label}"),
     ] {
-        let mistake = serde_json::from_value::<Mapping>(mapping.clone()).unwrap().check().unwrap_err();
+        let mistake =
+            serde_json::from_value::<Mapping>(mapping.clone()).unwrap().check().unwrap_err().message;
         assert!(mistake.contains(words), "{mistake}");
         mapped("text\na\n", mapping).assert_refused("invalid_mapping");
     }

@@ -241,7 +241,9 @@ impl Service {
 
     /// A new file over the same bytes, read as the mapping says.
     pub async fn map_file(&self, caller: &Caller, id: &str, mapping: &Mapping) -> Result<File> {
-        mapping.check().map_err(|problem| Error::invalid("invalid_mapping", problem))?;
+        mapping
+            .check()
+            .map_err(|mistake| Error::invalid("invalid_mapping", mistake.message).about(mistake.key))?;
         let file = FileRow::load(self.db(), &caller.project_id, id).await?;
         let blob = file.blob(self.db()).await?;
         let info =

@@ -265,7 +265,6 @@ CREATE TABLE jobs (
     CHECK ((paused_by IS NOT NULL) = (status = 'paused')),
     UNIQUE (project_id, idempotency_key)
 );
-CREATE INDEX ON jobs (project_id, arrival);
 CREATE INDEX ON jobs (api_key_id, request_sha256);
 CREATE INDEX ON jobs (finished_at) WHERE ephemeral;
 CREATE INDEX ON jobs (result_file_id) WHERE result_file_id IS NOT NULL;
@@ -305,6 +304,16 @@ CREATE TABLE job_events (
 );
 CREATE INDEX ON job_events (job_id, kind, number) WHERE kind IN ('message', 'log', 'telemetry');
 CREATE INDEX ON job_events (job_id, number) WHERE kind = 'metrics' AND data ? 'full_valid_loss';
+
+-- The extremes and means of each curve within `span` entries of job_events, from the number `start` on.
+CREATE TABLE curve_summaries (
+    job_id text NOT NULL REFERENCES jobs ON DELETE CASCADE,
+    span   bigint NOT NULL,
+    start  bigint NOT NULL,
+    kind   text NOT NULL CHECK (kind IN ('metrics', 'telemetry')),
+    curves json NOT NULL,
+    PRIMARY KEY (job_id, span, start, kind)
+);
 
 -- A checkpoint is on the cluster that wrote it, or in object storage, or both.
 CREATE TABLE checkpoints (

@@ -119,4 +119,9 @@ UNION ALL SELECT sha256, cluster_id FROM retiring_cluster_tokens WHERE expires_a
 
 -- `api_key_id` is the id of a key or of a session.
 ALTER TABLE jobs DROP CONSTRAINT jobs_api_key_id_fkey, ADD user_id text REFERENCES users;
-CREATE INDEX ON jobs (project_id, user_id, arrival) WHERE user_id IS NOT NULL;
+-- For lists of jobs. Each ends with the other filters' columns, so that any mix of filters is settled within the index.
+CREATE INDEX ON jobs (project_id, arrival, status, experiment, user_id, cluster_id, kind);
+CREATE INDEX ON jobs (project_id, status, arrival, experiment, user_id, cluster_id, kind);
+CREATE INDEX ON jobs (project_id, cluster_id, arrival, status, experiment, user_id, kind);
+CREATE INDEX ON jobs (project_id, experiment, arrival, status, user_id, cluster_id, kind) WHERE experiment IS NOT NULL;
+CREATE INDEX ON jobs (project_id, user_id, arrival, status, experiment, cluster_id, kind) WHERE user_id IS NOT NULL;

@@ -37,7 +37,7 @@ pub struct BoundOptions {
     #[arg(long, env = "TUNERY_JOB_EVENT_BYTES", default_value_t = 16 << 20, value_parser = 1024..=1 << 40)]
     job_event_bytes: i64,
     /// Its metrics are thinned to stay within this.
-    #[arg(long, env = "TUNERY_JOB_METRIC_BYTES", default_value_t = 128 << 20, value_parser = 1024..=1 << 40)]
+    #[arg(long, env = "TUNERY_JOB_METRIC_BYTES", default_value_t = 256 << 20, value_parser = 1024..=1 << 40)]
     job_metric_bytes: i64,
     /// The same for the readings of its GPUs and hosts.
     #[arg(long, env = "TUNERY_JOB_TELEMETRY_BYTES", default_value_t = 128 << 20, value_parser = 1024..=1 << 40)]

@@ -105,7 +105,7 @@ def test_outside_a_job_nothing_is_left_behind(tmp_path, monkeypatch):
 def test_a_value_that_is_not_finite_becomes_a_warning(run_folder):
     job.log(step=3, loss=float("nan"), accuracy=0.5, tokens=7)
     metrics, warning = events(run_folder, "metrics", "message")
-    assert (metrics["step"], metrics["values"]) == (3, {"accuracy": 0.5, "tokens": 7})
+    assert (metrics["step"], metrics["values"]) == (3, {"accuracy": 0.5, "tokens": 7, "loss": "NaN"})
     assert (warning["level"], warning["message"]) == ("warn", "Step 3 has no finite value for loss.")
 
 

@@ -11,7 +11,10 @@ if TYPE_CHECKING:
 
 
 class Curves:
-    """Built from `job.metrics()`, or event by event from `job.stream()`. Both give the same."""
+    """Built from `job.metrics()`, or event by event from `job.stream()`. Both give the same.
+
+    Values that were not finite are left out.
+    """
 
     def __init__(self, points: Iterable[types.MetricPoint] = ()) -> None:
         self._curves: dict[str, dict[int, Any]] = {}
@@ -32,7 +35,8 @@ class Curves:
 
     def _record(self, point: types.MetricPoint) -> None:
         for name, value in point.data.items():
-            self._curves.setdefault(name, {})[point.step or 0] = value
+            if not isinstance(value, str):
+                self._curves.setdefault(name, {})[point.step or 0] = value
 
     def names(self) -> list[str]:
         return sorted(self._curves)

@@ -108,6 +108,20 @@ class Job(types.Job):
         route = Route("GET /v1/jobs/{id}/metrics", self.id)
         return Pager(self._http, types.MetricPoint, route, type=type, **paging)
 
+    def curves(
+        self,
+        *names: str,
+        type: str | None = None,
+        node: int | None = None,
+        start: float | None = None,
+        end: float | None = None,
+        points: int | None = None,
+    ) -> types.JobCurves:
+        """Each metric, or those named, from step `start` to `end`, downsampled so that spikes survive."""
+        asked = {"names": ",".join(names) or None, "type": type, "node": node, "points": points}
+        route = Route("GET /v1/jobs/{id}/curves", self.id)
+        return types.JobCurves(self._http.call(route, query={**asked, "from": start, "to": end}))
+
     def logs(
         self,
         attempt: int | None = None,

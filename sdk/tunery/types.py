@@ -185,6 +185,33 @@ class CommandInput(Resource):
     unpack: bool | None
 
 
+class Curve(Resource):
+    #: How many numbers the points stand for.
+    count: int
+    gpu: int | None
+    #: Each bucket's mean, which is what to smooth. Null if `points` left nothing out.
+    means: CurveLine | None
+    name: str
+    #: For system metrics: an index into the attempt's `nodes`.
+    node: int | None
+    #: The first of each bucket.
+    not_finite: list[CurveFault]
+    #: The first, the last, and the lowest and highest of each bucket, as they were reported.
+    points: CurveLine
+
+
+class CurveFault(Resource):
+    x: float
+    #: JSON has no numbers for these.
+    y: str
+
+
+class CurveLine(Resource):
+    #: Steps, or for system metrics Unix seconds.
+    x: list[float]
+    y: list[float]
+
+
 class Deleted(Resource):
     deleted: bool
     id: str
@@ -496,6 +523,18 @@ class JobCompute(Resource):
     partition: str | None
     priority: str
     time_limit_minutes: int | None
+
+
+class JobCurves(Resource):
+    data: list[Curve]
+    last_id: str
+    #: For system metrics: how many nodes have reported any of what was asked for, whatever `node` is.
+    nodes: int
+    object: str
+    #: Whether there are more than the 256 curves given. Ask for them by `names` or `node`.
+    truncated: bool
+    #: False if this only adds to the answer that `after` came from. After a rewind it is true again.
+    whole: bool
 
 
 class JobError(Resource):

@@ -193,6 +193,7 @@ ROUTES = [
     Route(VIEWER, "GET /v1/jobs/$finished_job/ledger"),
     Route(VIEWER, "GET /v1/jobs/$finished_job/logs"),
     Route(VIEWER, "GET /v1/jobs/$finished_job/metrics"),
+    Route(VIEWER, "GET /v1/jobs/$finished_job/curves"),
     Route(VIEWER, "GET /v1/jobs/$finished_job/stream"),
 
     Route(VIEWER, "GET /v1/models", shows="$model"),

@@ -13,6 +13,7 @@ use tunery_service::{
     Service,
     attempts::Attempt,
     jobs::{
+        curves::{CurveQuery, JobCurves},
         events::{JobEvent, MetricFilter, MetricPoint},
         ledger::Ledger,
         logs::{LogFilter, LogLines},
@@ -38,6 +39,7 @@ pub fn openai_routes() -> Routes {
 pub fn own_routes() -> Routes {
     Routes::new()
         .routes(routes!(metrics))
+        .routes(routes!(curves))
         .routes(routes!(logs))
         .routes(routes!(stream))
         .routes(routes!(ledger))
@@ -68,6 +70,17 @@ async fn metrics(
     Query(page): Query<PageQuery>,
 ) -> Result<Json<Page<MetricPoint>>> {
     Ok(Json(service.list_metrics(&caller, &id, &filter, &page).await?))
+}
+
+/// Get a job's metrics as curves of a bounded size, downsampled so that spikes survive.
+#[utoipa::path(get, path = "/{id}/curves", params(CurveQuery), responses((status = OK, body = JobCurves)))]
+async fn curves(
+    State(service): State<Service>,
+    caller: Viewer,
+    Path(id): Path<String>,
+    Query(query): Query<CurveQuery>,
+) -> Result<Json<JobCurves>> {
+    Ok(Json(service.job_curves(&caller, &id, &query).await?))
 }
 
 /// List or search a job's logs, oldest first unless `order` is `desc`.

@@ -37,6 +37,7 @@ class Jobs(Routes):
         kind: str | None = None,
         status: str | None = None,
         user_id: str | None = None,
+        cluster: str | None = None,
         **paging: Unpack[Paging],
     ) -> Pager[Job]:
         """Jobs of every kind, newest first."""
@@ -49,6 +50,7 @@ class Jobs(Routes):
             kind=kind,
             status=status,
             user_id=user_id,
+            cluster=cluster,
             **paging,
         )
 

@@ -49,7 +49,8 @@ class Progress:
             if event.data.attempt != self._attempt:
                 self._recent.clear()
             self._attempt, self.step = event.data.attempt, event.data.step
-            self._latest.update(event.data.data)
+            values = event.data.data.items()
+            self._latest.update({name: value for name, value in values if not isinstance(value, str)})
             self._recent.append((event.data.time, event.data.step))
 
     @property

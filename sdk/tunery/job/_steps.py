@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import time
 from typing import NamedTuple, SupportsFloat
 
@@ -26,9 +27,11 @@ def log(step: int, **values: SupportsFloat) -> None:
     """Add a point to the job's curves. Only rank 0's calls count."""
     _note_step()
     finite = _events.finite(values)
-    _events.emit("metrics", step=int(step), values=finite)
-    if left_out := [name for name in values if name not in finite]:
-        _events.message(f"Step {step} has no finite value for {', '.join(left_out)}.", "warn")
+    # JSON has no such numbers, so they go as the texts "NaN", "Infinity" and "-Infinity".
+    spelled = {name: json.dumps(float(value)) for name, value in values.items() if name not in finite}
+    _events.emit("metrics", step=int(step), values={**finite, **spelled})
+    if spelled:
+        _events.message(f"Step {step} has no finite value for {', '.join(spelled)}.", "warn")
 
 
 def progress() -> None:

@@ -71,6 +71,15 @@ pub enum MetricType {
     System,
 }
 
+impl From<MetricType> for Kind {
+    fn from(of: MetricType) -> Self {
+        match of {
+            MetricType::Training => Self::Metrics,
+            MetricType::System => Self::Telemetry,
+        }
+    }
+}
+
 #[derive(FromRow)]
 pub(super) struct EntryRow {
     pub job_id: String,
@@ -169,11 +178,8 @@ impl Service {
         )
         .bind(job_id)
         .bind(cursor(job_id, query.after.as_deref())?.unwrap_or(0))
-        .bind(match filter.r#type {
-            MetricType::Training => Kind::Metrics,
-            MetricType::System => Kind::Telemetry,
-        })
-        .bind(rows)
+        .bind(Kind::from(filter.r#type))
+.bind(rows)
         .fetch_all(self.db())
         .await?;
         Ok(Page::new(points.into_iter().map(MetricPoint::from).collect(), rows, |point| point.id.clone()))

@@ -6,7 +6,10 @@ use tunery_protocol::{
     worker::Stretch,
 };
 
-use super::JobRow;
+use super::{
+    JobRow,
+    curves::{sketch::Piece, summaries},
+};
 use crate::{
     Result, Transaction,
     changes::{self, Topic},
@@ -14,7 +17,7 @@ use crate::{
     wire::Timestamp,
 };
 
-#[derive(Clone, Copy, Debug, PartialEq, sqlx::Type)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, sqlx::Type)]
 #[sqlx(type_name = "text", rename_all = "snake_case")]
 pub enum Kind {
     Message,
@@ -37,6 +40,10 @@ pub struct Entry {
 impl Entry {
     fn new(kind: Kind, time: Timestamp) -> Self {
         Self { kind, time, level: Level::Info, node: None, step: None, text: None, data: None }
+    }
+
+    fn piece(&self, number: i64) -> Option<Piece> {
+        Some(Piece::of_entry(number, self.kind, self.step, self.time, self.node, self.data.as_ref()?))
     }
 
     pub fn message(time: Timestamp, level: Level, message: &str) -> Self {
@@ -102,28 +109,24 @@ impl JobRow {
         if step >= self.highest_step {
             return Ok(());
         }
-        let undone = sqlx::query("UPDATE job_events SET undone = true WHERE job_id = $1 AND kind = 'metrics' AND step > $2 AND NOT undone")
-            .bind(&self.id)
-            .bind(step)
-            .execute(&mut **tx)
-            .await?;
+        let (count, first): (i64, Option<i64>) = sqlx::query_as(
+            "WITH undone AS (
+                 UPDATE job_events SET undone = true WHERE job_id = $1 AND kind = 'metrics' AND step > $2 AND NOT undone
+                 RETURNING number)
+             SELECT count(*), min(number) FROM undone",
+        )
+.bind(&self.id)
+            .bind(step).fetch_one(&mut **tx).await?;
+        let Some(first) = first else { return Ok(()) };
+        summaries::redo(tx, &self.id, first).await?;
         let (now, step) = (Timestamp::now(), step.max(0));
-        match undone.rows_affected() {
-            0 => Ok(()),
-            count => {
-                let said = Entry::message(
-                    now,
-                    Level::Info,
-                    &format!("Going back to step {step}; {count} steps will be repeated."),
-                );
-                self.append(
-                    tx,
-                    Some(attempt),
-                    &[Entry { step: Some(step), ..Entry::new(Kind::Rewind, now) }, said],
-                )
-                .await
-            }
-        }
+        let said = Entry::message(
+            now,
+            Level::Info,
+            &format!("Going back to step {step}; {count} steps will be repeated."),
+        );
+        self.append(tx, Some(attempt), &[Entry { step: Some(step), ..Entry::new(Kind::Rewind, now) }, said])
+            .await
     }
 
     async fn append(&self, tx: &mut Transaction, attempt: Option<i32>, entries: &[Entry]) -> Result<()> {
@@ -135,16 +138,17 @@ impl JobRow {
         }
         let steps = || entries.iter().filter(|entry| entry.kind == Kind::Metrics);
         let tokens = steps().rev().find_map(|entry| entry.data.as_ref()?["trained_tokens"].as_f64());
-        sqlx::query(
+        let first: i64 = sqlx::query_scalar(
             "WITH numbered AS (
                  UPDATE jobs SET last_event = last_event + cardinality($6), highest_step = greatest(highest_step, $4),
                      trained_tokens = coalesce($5, trained_tokens)
-                 WHERE id = $1 RETURNING last_event - cardinality($6) AS before)
-             INSERT INTO job_events (job_id, number, attempt, repeated, kind, created_at, level, node, step, text, data)
+                 WHERE id = $1 RETURNING last_event - cardinality($6) AS before),
+             inserted AS (INSERT INTO job_events (job_id, number, attempt, repeated, kind, created_at, level, node, step, text, data)
              SELECT $1, before + position, $2, kind = 'metrics' AND step <= $3, kind, time, level, node, step, text, data
              FROM numbered, unnest($6::text[], $7::timestamptz[], $8::text[], $9::int[], $10::bigint[], $11::text[],
                                    $12::jsonb[])
-                 WITH ORDINALITY AS e (kind, time, level, node, step, text, data, position)",
+                 WITH ORDINALITY AS e (kind, time, level, node, step, text, data, position))
+             SELECT before + 1 FROM numbered",
         )
         .bind(&self.id)
         .bind(attempt)
@@ -158,8 +162,9 @@ impl JobRow {
         .bind(column(entries, |entry| entry.step))
         .bind(column(entries, |entry| entry.text.as_deref()))
         .bind(column(entries, |entry| entry.data.as_ref()))
-        .execute(&mut **tx)
-        .await?;
+        .fetch_one(&mut **tx).await?;
+        let pieces = entries.iter().zip(first..).filter_map(|(entry, number)| entry.piece(number));
+        summaries::extend(tx, &self.id, first..first + entries.len() as i64, Some(pieces)).await?;
         Ok(changes::announce(&mut **tx, Topic::Job(&self.id)).await?)
     }
 }

@@ -130,6 +130,8 @@ pub struct JobFilter {
     pub status: Option<JobStatus>,
     /// Who started it: a user's id, or `me`.
     pub user_id: Option<String>,
+    /// A cluster's name.
+    pub cluster: Option<String>,
     /// Pairs that a job's metadata must hold.
     #[serde(skip)]
     pub metadata: BTreeMap<String, String>,
@@ -290,12 +292,19 @@ impl Service {
         query: &PageQuery,
     ) -> Result<Page<Job>> {
         let rows = query.rows(20)?;
+        let cluster_id: Option<String> = match &filter.cluster {
+            None => None,
+            Some(name) => {
+                let id = sqlx::query_scalar("SELECT id FROM clusters WHERE name = $1").bind(name);
+                Some(id.fetch_optional(self.db()).await?.unwrap_or_default())
+            }
+        };
         let jobs: Vec<Row> = sqlx::query_as(select_jobs!(
             "AND ($2::text IS NULL OR arrival < split_part($2, '-', 2)) AND ($3::text IS NULL OR experiment = $3)
              AND coalesce(metadata, '{}') @> $4 AND (NOT $5 OR coalesce(metadata, '{}') = '{}')
              AND ($7::text IS NULL OR j.kind = $7) AND ($8::text IS NULL OR status = $8)
              AND ($9::text IS NULL OR j.user_id = CASE WHEN $9 = 'me' THEN $10 ELSE $9 END)
-             AND NOT ephemeral ORDER BY arrival DESC LIMIT $6"
+             AND ($11::text IS NULL OR j.cluster_id = $11) AND NOT ephemeral ORDER BY arrival DESC LIMIT $6"
         ))
         .bind(&caller.project_id)
         .bind(&query.after)
@@ -304,7 +313,9 @@ impl Service {
         .bind(filter.without_metadata)
         .bind(rows)
         .bind(filter.kind)
-        .bind(filter.status).bind(&filter.user_id).bind(&caller.user_id)
+        .bind(filter.status).bind(&filter.user_id).bind(&caller.user_id).bind(cluster_id)
+        // Planned for these values: which index is best depends on the filters that are set.
+        .persistent(false)
         .fetch_all(self.db())
         .await?;
         Ok(Page::new(jobs.into_iter().map(Job::from).collect(), rows, |job: &Job| job.common().id.clone()))

@@ -7,7 +7,7 @@ use tunery_protocol::run_folder::Level;
 
 use crate::{
     Result, Service, Transaction,
-    jobs::{JobRow, journal::Kind},
+    jobs::{JobRow, curves::summaries, journal::Kind},
 };
 
 /// About what a row takes, with its index.
@@ -72,7 +72,8 @@ async fn cut(tx: &mut Transaction, job_id: &str, kind: Kind, room: i64) -> Resul
     .fetch_all(&mut **tx)
     .await?;
     let mut kept: Vec<&Row> = rows.iter().collect();
-    if matches!(kind, Kind::Metrics | Kind::Telemetry) {
+    let has_curves = matches!(kind, Kind::Metrics | Kind::Telemetry);
+    if has_curves {
         thin(&mut kept, room);
     }
     let kept = newest(&kept, room);
@@ -88,6 +89,9 @@ async fn cut(tx: &mut Transaction, job_id: &str, kind: Kind, room: i64) -> Resul
     .bind(size(kept))
     .execute(&mut **tx)
     .await?;
+    if let Some(&first) = dropped.first().filter(|_| has_curves) {
+        summaries::redo(tx, job_id, first).await?;
+    }
     Ok(!dropped.is_empty())
 }
 

@@ -2,7 +2,7 @@
 
 use anyhow::Context;
 use clap::{Args, Subcommand};
-use tunery_protocol::site::Priority;
+use tunery_protocol::{secret::Secret, site::Priority};
 use tunery_service::{
     access::DEFAULT_PROJECT,
     audit::Actor,
@@ -12,7 +12,8 @@ use tunery_service::{
 
 use crate::{
     admin_access::{self, AccessAction},
-    cli::DatabaseOptions,
+    cli::{DatabaseOptions, require_long},
+    console,
 };
 
 #[derive(Args)]
@@ -35,6 +36,16 @@ enum Action {
         /// A project that may use it. Repeat for more.
         #[arg(long = "project", default_value = DEFAULT_PROJECT)]
         projects: Vec<String>,
+        /// Send jobs here unless they name another cluster.
+        #[arg(long)]
+        default: bool,
+    },
+    /// Register a cluster for the project `default`, with a token that you chose. Repeating it changes nothing.
+    EnsureCluster {
+        name: String,
+        /// 32 or more random characters.
+        #[arg(long, env = "TUNERY_CLUSTER_TOKEN", hide_env_values = true)]
+        token: Secret,
         /// Send jobs here unless they name another cluster.
         #[arg(long)]
         default: bool,
@@ -115,7 +126,7 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
     match options.action {
         Action::CreateProject { name } => {
             project_id(DEFAULT_PROJECT).await?;
-            println!("{}", database.create_project(Actor::Operator, &name).await?.id);
+            console::print(database.create_project(Actor::Operator, &name).await?.id)?;
         }
         Action::Access(action) => admin_access::run(&database, action).await?,
         Action::AddCluster { name, projects, default } => {
@@ -126,7 +137,12 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
                     NewCluster { name, projects: Some(projects), is_default: default },
                 )
                 .await?;
-            println!("{}", cluster.token.context("a new cluster has a token")?.expose());
+            console::print(cluster.token.context("a new cluster has a token")?.expose())?;
+        }
+        Action::EnsureCluster { name, token, default } => {
+            require_long("TUNERY_CLUSTER_TOKEN", Some(&token))?;
+            project_id(DEFAULT_PROJECT).await?;
+            database.ensure_cluster(NewCluster { name, projects: None, is_default: default }, token).await?;
         }
         Action::GrantCluster { cluster, project, yes } => {
             let granted = database.view_cluster(None, &cluster).await?.projects;
@@ -194,12 +210,9 @@ pub async fn run(options: Options) -> anyhow::Result<()> {
                 requests_per_minute: requests_per_minute.map(|limit| limit.0),
                 model_requests_per_minute: model_requests_per_minute.map(|limit| limit.0),
             };
-            println!(
-                "{}",
-                serde_json::to_string(
-                    &database.change_quota(Actor::Operator, &project, &changes).await?.quota
-                )?
-            );
+            console::print(serde_json::to_string(
+                &database.change_quota(Actor::Operator, &project, &changes).await?.quota,
+            )?)?;
         }
     }
     Ok(())

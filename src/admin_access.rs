@@ -15,7 +15,7 @@ use tunery_service::{
     wire::Timestamp,
 };
 
-use crate::admin::name_of;
+use crate::{admin::name_of, console};
 
 #[derive(Subcommand)]
 pub enum AccessAction {
@@ -113,6 +113,6 @@ pub async fn run(database: &Database, action: AccessAction) -> anyhow::Result<()
             return Ok(change(user, UserChanges { disabled: Some(false), ..Default::default() }).await?);
         }
     };
-    println!("{}", secret.expose());
+    console::print(secret.expose())?;
     Ok(())
 }

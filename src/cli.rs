@@ -85,6 +85,9 @@ pub struct ServeOptions {
     /// Encrypts project secrets and webhooks' signing secrets: 32 or more random characters. `up` makes its own.
     #[arg(long, env = "TUNERY_SECRET_KEY", hide_env_values = true)]
     pub secret_key: Option<Secret>,
+    /// Lets Prometheus read /metrics, and nothing else: 32 or more random characters.
+    #[arg(long, env = "TUNERY_METRICS_TOKEN", hide_env_values = true)]
+    metrics_token: Option<Secret>,
     /// Holds a dataset while it is read, so it needs room for three times the largest.
     #[arg(long, env = "TUNERY_SCRATCH_DIR")]
     pub scratch_dir: Option<PathBuf>,
@@ -260,6 +263,12 @@ fn http_url(text: &str) -> Result<Url, &'static str> {
     url.ok_or("give an address that starts with https://")
 }
 
+pub fn require_long(variable: &str, secret: Option<&Secret>) -> anyhow::Result<()> {
+    let is_long = secret.is_none_or(|secret| secret.expose().len() >= 32);
+    anyhow::ensure!(is_long, "{variable} needs 32 or more characters");
+    Ok(())
+}
+
 impl DatabaseOptions {
     /// The external database, or else that of the `up` which is running on the data folder.
     pub async fn open(&self) -> anyhow::Result<Database> {
@@ -275,11 +284,8 @@ impl ServeOptions {
     pub fn settings(&self) -> anyhow::Result<Settings> {
         let url =
             self.storage_url.clone().context("set TUNERY_STORAGE_URL, to s3://bucket or file:///folder")?;
-        let short = |key: &Secret| key.expose().len() < 32;
-        anyhow::ensure!(
-            !self.secret_key.as_ref().is_some_and(short),
-            "TUNERY_SECRET_KEY needs 32 or more characters"
-        );
+        require_long("TUNERY_SECRET_KEY", self.secret_key.as_ref())?;
+        require_long("TUNERY_METRICS_TOKEN", self.metrics_token.as_ref())?;
         let limits = &self.limits;
         Ok(Settings {
             access: self.sign_in.settings(self.listen, self.tls.tls_cert.is_some())?,
@@ -287,6 +293,7 @@ impl ServeOptions {
             scratch_dir: self.scratch_dir.clone().unwrap_or_else(std::env::temp_dir),
             hub_url: self.hub.hub_url.clone(),
             secret_key: self.secret_key.clone(),
+            metrics_token: self.metrics_token.clone(),
             outbound_allow: self.outbound_allow.0.clone(),
             import_prefixes: self.import_prefixes.0.clone(),
             allowed_models: self.allowed_models.0.clone(),

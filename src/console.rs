@@ -9,3 +9,14 @@ macro_rules! say {
     }};
 }
 pub(crate) use say;
+
+/// A command's result. A reader that has seen enough, such as `head`, is no error; a full disk is.
+pub fn print(result: impl std::fmt::Display) -> anyhow::Result<()> {
+    use std::io::{ErrorKind, Write};
+    match writeln!(std::io::stdout(), "{result}") {
+        Err(error) if error.kind() != ErrorKind::BrokenPipe => {
+            anyhow::bail!("cannot write the result: {error}")
+        }
+        _ => Ok(()),
+    }
+}

@@ -15,16 +15,15 @@ mod serve;
 mod sign_in;
 mod signals;
 mod up;
+mod variables;
 mod worker;
 
 use std::process::ExitCode;
 
-use clap::Parser;
-
-use crate::cli::{Cli, Command};
+use crate::cli::Command;
 
 fn main() -> ExitCode {
-    let cli = Cli::parse();
+    let cli = variables::parse();
     logging::start(cli.log_format, matches!(cli.command, Command::Up(_)));
     let runtime = tokio::runtime::Runtime::new().expect("the async runtime starts");
     let result = runtime.block_on(run(cli.command));
@@ -45,12 +44,11 @@ async fn run(command: Command) -> anyhow::Result<()> {
         Command::Serve(options) => serve::run(*options).await,
         Command::Worker(options) => worker::run(*options).await,
         Command::Doctor(options) => doctor::run(*options).await,
-        Command::Migrate(database) => database.open().await.map(|_| println!("The database is up to date.")),
+        Command::Migrate(database) => {
+            database.open().await.and_then(|_| console::print("The database is up to date."))
+        }
         Command::Admin(options) => admin::run(options).await,
         Command::Install(options) => worker::install(options).await,
-        Command::Openapi => {
-            println!("{}", tunery_api::document().to_pretty_json()?);
-            Ok(())
-        }
+        Command::Openapi => console::print(tunery_api::document().to_pretty_json()?),
     }
 }

@@ -43,7 +43,7 @@ pub fn stop_signal(options: &ServeOptions) -> std::io::Result<CancellationToken>
 pub async fn listen(options: &ServeOptions) -> anyhow::Result<Door> {
     let tls = Tls::load(&options.tls).await.context("check TUNERY_TLS_CERT and TUNERY_TLS_KEY")?;
     let listener = TcpListener::bind(options.listen).await.with_context(|| {
-        format!("cannot listen on {}; choose another address with --listen", options.listen)
+        format!("cannot listen on {}; choose another address with --listen or TUNERY_LISTEN", options.listen)
     })?;
     Ok(Door { listener, tls })
 }

@@ -22,8 +22,9 @@ pub async fn run(mut options: UpOptions) -> anyhow::Result<()> {
     let data_dir = &options.serve.database.data_dir;
     let created =
         DirBuilder::new().recursive(true).mode(0o700).create(data_dir).and_then(|()| data_dir.canonicalize());
-    let data_dir = created
-        .with_context(|| format!("cannot create {}; choose another --data-dir", data_dir.display()))?;
+    let data_dir = created.with_context(|| {
+        format!("cannot create {}; choose another --data-dir or TUNERY_DATA_DIR", data_dir.display())
+    })?;
     let lock = File::create(data_dir.join("up.lock"))?;
     lock.try_lock().ok().with_context(|| format!("another `tuneryd up` is using {}", data_dir.display()))?;
     let door = serve::listen(&options.serve).await?;

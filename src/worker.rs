@@ -11,7 +11,7 @@ use tunery_worker::{
 
 use crate::{
     cli::{InstallOptions, SiteOptions, WorkerOptions},
-    signals,
+    console, signals,
 };
 
 /// What the profile says goes before flags and variables.
@@ -56,6 +56,6 @@ pub async fn install(options: InstallOptions) -> anyhow::Result<()> {
     let cache = Cache::new(profile.cache_dir.unwrap_or(options.cache.cache_dir), profile.network)?;
     let notes = |line: String| eprintln!("{line}");
     Environment::Runtime(&profile.python).build(&cache, &notes).await?;
-    println!("{}", python::install_uv(&cache, &notes).await?.display());
+    console::print(python::install_uv(&cache, &notes).await?.display())?;
     Ok(())
 }

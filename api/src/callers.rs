@@ -126,6 +126,20 @@ impl FromRequestParts<Service> for Visitor {
     }
 }
 
+/// Whoever has the metrics token, or an instance admin.
+pub struct Monitor;
+
+impl FromRequestParts<Service> for Monitor {
+    type Rejection = ApiError;
+
+    async fn from_request_parts(parts: &mut Parts, service: &Service) -> Result<Self> {
+        if !bearer(&parts.headers).is_ok_and(|token| service.is_metrics_token(&token)) {
+            InstanceAdmin::from_request_parts(parts, service).await?;
+        }
+        Ok(Self)
+    }
+}
+
 pub struct ClusterWorker(pub Worker);
 
 impl FromRequestParts<Service> for ClusterWorker {

@@ -1,10 +1,10 @@
-//! Gives each request an id, which its log lines and its response carry.
+//! Gives each request an id, which its log lines and its response carry, and counts it.
 
 use std::time::Instant;
 
 use axum::{
     Extension,
-    extract::{Request, State},
+    extract::{MatchedPath, Request, State},
     http::HeaderValue,
     middleware::Next,
     response::Response,
@@ -16,6 +16,8 @@ use tunery_service::{
 };
 
 use crate::client::{Client, Peer};
+
+const METHODS: [&str; 7] = ["GET", "POST", "PUT", "PATCH", "DELETE", "HEAD", "OPTIONS"];
 
 pub async fn trace(
     State(service): State<Service>,
@@ -29,14 +31,19 @@ pub async fn trace(
     let (method, path) = (request.method(), request.uri().path());
     let routine = path.starts_with("/worker/")
         || path.starts_with("/internal/")
-        || matches!(path, "/healthz" | "/readyz");
+        || matches!(path, "/healthz" | "/readyz" | "/metrics");
     let span =
         tracing::info_span!("request", request_id, %method, path, client = %client.address, key = Empty);
+    // A client chooses both method and path freely, and must not be able to make new series with them.
+    let method = METHODS.into_iter().find(|known| method.as_str() == *known).unwrap_or("other");
+    let route = request.extensions().get::<MatchedPath>().map_or("none", MatchedPath::as_str).to_owned();
     let started = Instant::now();
     let origin = Origin { request_id: request_id.clone(), address: client.address };
     let mut response = ORIGIN.scope(origin, next.run(request)).instrument(span.clone()).await;
 
-    let (status, ms) = (response.status().as_u16(), started.elapsed().as_millis() as u64);
+    let (status, took) = (response.status().as_u16(), started.elapsed());
+    service.counters.note_request(method, route, status, took);
+    let ms = took.as_millis() as u64;
     if routine && status < 400 {
         tracing::debug!(parent: &span, status, ms, "answered");
     } else {

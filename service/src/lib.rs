@@ -17,6 +17,7 @@ mod janitor;
 pub mod jobs;
 pub mod limits;
 pub mod models;
+pub mod monitoring;
 pub mod outbound;
 mod project_deletion;
 pub mod quotas;
@@ -73,6 +74,7 @@ pub struct Parts {
     pub settings: Settings,
     /// Cancelled when the process stops, which ends background work and long waits.
     pub shutdown: CancellationToken,
+    pub counters: monitoring::Counters,
     access: access::Access,
     storage: storage::Storage,
     changes: changes::Changes,
@@ -93,16 +95,20 @@ impl Deref for Service {
 
 impl Service {
     pub async fn new(database: Database, settings: Settings) -> anyhow::Result<Self> {
-        std::fs::create_dir_all(&settings.scratch_dir)
-            .with_context(|| format!("cannot create {}", settings.scratch_dir.display()))?;
+        std::fs::create_dir_all(&settings.scratch_dir).with_context(|| {
+            format!("cannot create {}; check TUNERY_SCRATCH_DIR", settings.scratch_dir.display())
+        })?;
         let http = outbound::patient_client().build()?;
-        let storage = storage::Storage::open(&settings.storage, &http).await?;
+        let storage = storage::Storage::open(&settings.storage, &http)
+            .await
+            .context("cannot use TUNERY_STORAGE_URL")?;
         Ok(Self(Arc::new(Parts {
             access: access::Access::open(&database, &settings.access).await?,
             outbound: outbound::Client::new(settings.outbound_allow.clone())?,
             database,
             settings,
             shutdown: CancellationToken::new(),
+            counters: monitoring::Counters::default(),
             storage,
             changes: changes::Changes::default(),
             meters: limits::Meters::default(),

@@ -13,6 +13,8 @@ pub struct Settings {
     pub scratch_dir: PathBuf,
     pub hub_url: Url,
     pub secret_key: Option<Secret>,
+    /// Opens `/metrics`, and nothing else.
+    pub metrics_token: Option<Secret>,
     pub outbound_allow: Vec<IpNet>,
     pub import_prefixes: Vec<Url>,
     /// Names of base models, or their beginnings and a `*`. Without any, all are allowed.

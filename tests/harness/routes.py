@@ -80,6 +80,7 @@ UPGRADE = {"headers": {"Connection": "upgrade", "Upgrade": "tunery-tunnel"}}
 ROUTES = [
     Route(ANYONE, "GET /healthz"),
     Route(ANYONE, "GET /readyz"),
+    Route(ADMIN, "GET /metrics", shows="tunery_build_info"),
     Route(ANYONE, "GET /v1/auth/methods"),
     Route(ANYONE, "GET /v1/auth/link", send=LINK),
     Route(ANYONE, "POST /v1/auth/link", {}, send=LINK),

@@ -37,7 +37,10 @@ impl Service {
             }
             _ => None,
         };
-        self.database.end_attempt(worker, id, ending, results, self.settings.first_retry_wait).await
+        let outcome =
+            self.database.end_attempt(worker, id, ending, results, self.settings.first_retry_wait).await?;
+        self.counters.note_ending(&worker.cluster, attempt.kind, outcome);
+        Ok(())
     }
 }
 
@@ -49,7 +52,7 @@ impl Database {
         mut ending: Ending,
         results: Option<Blob>,
         first_retry_wait: Duration,
-    ) -> Result<()> {
+    ) -> Result<Outcome> {
         let Locked { mut tx, attempt, job } = self.lock_attempt(worker, id).await?;
         // A cancel wins even over an attempt that finished before hearing of it.
         if job.as_ref().is_some_and(|job| job.status.is_final()) {
@@ -57,6 +60,7 @@ impl Database {
         } else if ending.outcome == Outcome::Suspended {
             ending.cause = attempt.cause;
         }
+        let outcome = ending.outcome;
         release(&mut tx, id, ending.allocation).await?;
         sqlx::query(
             "UPDATE attempts SET state = 'ended', outcome = $2, cause = $3, message = $4, ended_at = now(), work = NULL,
@@ -94,7 +98,8 @@ impl Database {
             }
         }
         changes::announce(&mut *tx, Topic::Attempts).await?;
-        Ok(tx.commit().await?)
+        tx.commit().await?;
+        Ok(outcome)
     }
 
     /// For a cluster whose worker and work folder are gone for good. Its jobs go on from object storage.

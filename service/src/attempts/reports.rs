@@ -29,6 +29,7 @@ impl Service {
         let Locked { mut tx, attempt, job } = self.database.lock_attempt(worker, id).await?;
         let is_command = job.as_ref().is_some_and(|job| job.spec.is_command());
         let training = job.filter(|job| !job.status.is_final() && attempt.kind == AttemptKind::Run);
+        let mut waited_seconds = None;
         // A restarted worker repeats itself, so a report of an earlier phase changes nothing.
         match (progress, attempt.state) {
             (Progress::Staging { detail }, AttemptState::Assigned) => {
@@ -66,15 +67,16 @@ impl Service {
             }
             (Progress::Running { nodes, gpus, allocated_at }, AttemptState::Submitted) => {
                 let nodes: Vec<_> = nodes.iter().map(|name| text::storable(name)).collect();
-                sqlx::query(
+                waited_seconds = sqlx::query_scalar(
                     "UPDATE attempts SET state = 'running', nodes = $2, started_at = $3,
-                         gpus = CASE WHEN gpus > 0 THEN greatest(gpus, $4) ELSE 0 END WHERE id = $1",
+                         gpus = CASE WHEN gpus > 0 THEN greatest(gpus, $4) ELSE 0 END WHERE id = $1
+                     RETURNING extract(epoch FROM least(started_at, now()) - not_before)::float8",
                 )
                 .bind(id)
                 .bind(&nodes)
                 .bind(Timestamp::reported(allocated_at))
                 .bind(gpus.and_then(|gpus| i32::try_from(gpus).ok()))
-                .execute(&mut *tx)
+                .fetch_optional(&mut *tx)
                 .await?;
                 let detail = match (attempt.kind == AttemptKind::Prepare, is_command) {
                     (true, false) => "Preparing the data.",
@@ -107,7 +109,11 @@ impl Service {
             }
             _ => {}
         }
-        Ok(tx.commit().await?)
+        tx.commit().await?;
+        if let Some(seconds) = waited_seconds {
+            self.counters.note_start(&worker.cluster, attempt.kind, seconds);
+        }
+        Ok(())
     }
 
     /// Reporting the same step again changes nothing, so a worker may repeat it.

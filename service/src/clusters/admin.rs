@@ -55,15 +55,40 @@ pub struct ClusterChanges {
 impl Database {
     /// The answer holds the worker's token, this once.
     pub async fn add_cluster(&self, actor: Actor<'_>, new: NewCluster) -> Result<ClusterView> {
+        self.register_cluster(actor, new, Secret::generate(TOKEN_PREFIX)).await
+    }
+
+    /// The same with a token of the operator's choice. It changes nothing if the cluster has that token already.
+    pub async fn ensure_cluster(&self, new: NewCluster, token: Secret) -> Result<()> {
+        let holder = match self.authenticate_worker(&token, "").await {
+            Ok(worker) if worker.cluster == new.name => return Ok(()),
+            Ok(worker) => worker.cluster,
+            Err(Error::Refused(_)) => {
+                return self.register_cluster(Actor::Operator, new, token).await.map(drop);
+            }
+            Err(error) => return Err(error),
+        };
+        Err(Error::conflict("token_taken", format!("The cluster {holder} has this token. Choose another.")))
+    }
+
+    async fn register_cluster(
+        &self,
+        actor: Actor<'_>,
+        new: NewCluster,
+        token: Secret,
+    ) -> Result<ClusterView> {
         actor.require_to_last(None)?;
         text::check_name("name", &new.name)?;
         let grant = new.projects.unwrap_or_else(|| vec![DEFAULT_PROJECT.into()]);
         // Looked up first, so that a mistake leaves no cluster behind whose token nobody has seen.
         self.project_ids(&grant, "projects").await?;
-        let (id, token) = (new_id("cluster-"), Secret::generate(TOKEN_PREFIX));
+        let id = new_id("cluster-");
         let taken = Error::conflict(
             "name_taken",
-            format!("A cluster named {} exists. Choose another name.", new.name),
+            format!(
+                "A cluster named {} exists. Choose another name, or `tuneryd admin rotate-cluster-token`.",
+                new.name
+            ),
         );
         let mut tx = self.0.begin().await?;
         sqlx::query("INSERT INTO clusters (id, name, token_sha256, embedded) VALUES ($1, $2, $3, false)")

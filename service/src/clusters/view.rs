@@ -149,7 +149,7 @@ impl Database {
         })
     }
 
-    async fn cluster_views(
+    pub(crate) async fn cluster_views(
         &self,
         caller: Option<&Caller>,
         id_or_name: Option<&str>,

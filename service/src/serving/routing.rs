@@ -116,7 +116,9 @@ impl Service {
                 return Ok(route);
             }
             // Held so that a waiting request counts as load.
-            waiting.replace(route.ticket(caller));
+            if waiting.replace(route.ticket(caller)).is_none() {
+                self.counters.cold_requests.inc();
+            }
             let cold = self.wake(&route.deployment_id, since).await?;
             since = since.or(cold.as_ref().map(|cold| cold.now));
             let woken = self.shutdown.run_until_cancelled(tokio::time::timeout_at(deadline, changes.wait()));

@@ -170,6 +170,8 @@ impl Service {
         .bind(column(3))
         .execute(&mut *tx)
         .await?;
-        Ok(tx.commit().await?)
+        tx.commit().await?;
+        counts.by_account.values().for_each(|totals| self.counters.note_inference(*totals));
+        Ok(())
     }
 }

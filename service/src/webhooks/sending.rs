@@ -89,6 +89,7 @@ impl Outgoing for Parcel {
             Some(wait) => (DeliveryStatus::Pending, Some(wait.max(retry_after.unwrap_or_default()))),
             None => (DeliveryStatus::Failed, None),
         };
+        service.counters.note_webhook(status);
         let mut tx = service.db().begin().await?;
         if is_gone || retry_after.is_some() {
             // What an address said does not hold for the one that has replaced it meanwhile.

@@ -109,13 +109,15 @@ declare -A proxy_packages=([nginx]=nginx [wrk]=wrk)
 
 install_proxy() { from_debian proxy; }
 
-declare -A monitoring_packages=([prometheus]=prometheus [promtool]=prometheus [systemd-analyze]=systemd)
+declare -A deployment_packages=(
+  [curl]=curl [prometheus]=prometheus [promtool]=prometheus [systemd-analyze]=systemd [wget]=wget
+)
 
 # What docker-compose.yml and deploy/ are checked and run with.
 install_deployment() {
   from_conda_forge "$kept/compose" docker-compose seaweedfs
   export TEST_COMPOSE=$kept/compose
-  from_debian monitoring
+  from_debian deployment
 }
 
 from_debian() { # the NAME of a table NAME_packages
@@ -168,7 +170,7 @@ unpack_packages() {
   "${apt[@]}" install -y --download-only --no-install-recommends "$@"
   for file in "$folder"/cache/archives/*.deb; do dpkg-deb -x "$file" "$folder"; done
   libraries=$(find "$folder"/{usr/,}lib -maxdepth 2 \( -name '*-linux-gnu' -o -name slurm-wlm \) -printf %p: 2>/dev/null || true)
-  for file in "$folder"/{usr/,}{bin,sbin}/{s*,munge*,mariadb*,ip,nginx,prom*,wrk} "$folder"/usr/lib/chromium/chromium; do
+  for file in "$folder"/{usr/,}{bin,sbin}/{s*,munge*,mariadb*,curl,ip,nginx,prom*,wget,wrk} "$folder"/usr/lib/chromium/chromium; do
     [[ -x $file ]] || continue
     # Slurm's daemons go by the name they are called, and Debian's files end in -wlm. sshd wants its full path.
     name=$(basename "$file" -wlm)

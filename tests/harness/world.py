@@ -68,7 +68,7 @@ class World:
 
 
 @contextmanager
-def open_world(folder, postgres, s3):
+def open_world(folder, postgres, s3, **more):
     no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
     with Hub() as hub, receiver.Receiver() as server:
         files = {"config.json": b"{}", "model.safetensors": b"never loaded"}
@@ -77,7 +77,7 @@ def open_world(folder, postgres, s3):
         hub.publish(
             PAINTER, {"model_index.json": b"{}", "unet/diffusion_pytorch_model.safetensors": b"nor this"}
         )
-        settings = {"HF_ENDPOINT": hub.url, "NO_PROXY": "*", "no_proxy": "*", **receiver.SETTINGS}
+        settings = {"HF_ENDPOINT": hub.url, "NO_PROXY": "*", "no_proxy": "*", **receiver.SETTINGS, **more}
         with (
             tuneryd.apart(folder, postgres, s3, TUNERY_COLD_START_SECONDS="10", **settings) as service,
             httpx2.Client(

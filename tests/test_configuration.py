@@ -101,7 +101,9 @@ def test_a_bad_value_stops_the_start_with_its_variables_name(postgres, tmp_path)
 def test_a_reader_that_leaves_early_is_no_error_and_a_full_disk_is():
     def print_to(file):
         command = [os.environ["TUNERYD"], "openapi"]
-        return subprocess.run(command, env=tuneryd.environment(), stdout=file, stderr=subprocess.PIPE, text=True)
+        return subprocess.run(
+            command, env=tuneryd.environment(), stdout=file, stderr=subprocess.PIPE, text=True
+        )
 
     reading, writing = os.pipe()
     os.close(reading)

@@ -65,7 +65,9 @@ def test_services_are_unprivileged_checked_and_kept_apart(project):
         assert all(Path(mount["source"]).exists() and mount["read_only"] for mount in binds), name
     worker = services["worker"]
     assert worker["user"] == compose.dockerfile("USER")
-    assert [name for name, secret in project.secrets.items() if secret in str(worker)] == ["TUNERY_CLUSTER_TOKEN"]
+    assert [name for name, secret in project.secrets.items() if secret in str(worker)] == [
+        "TUNERY_CLUSTER_TOKEN"
+    ]
     neighbours = {name for name, other in services.items() if other["networks"].keys() & worker["networks"]}
     assert neighbours == {"worker", "api"}
 
@@ -89,7 +91,9 @@ def test_its_commands_and_settings_take_a_dataset_through_a_job_and_outlast_a_re
         records = [{"text": f"{number} " + "word " * 200_000} for number in range(20)]
         dataset = client.upload(records)
         assert dataset.status == "processed", dataset.status_details
-        job = commands.run(client, "wc -l < ${{inputs.data}} > outputs/lines", inputs={"data": {"file": dataset.id}})
+        job = commands.run(
+            client, "wc -l < ${{inputs.data}} > outputs/lines", inputs={"data": {"file": dataset.id}}
+        )
         until(lambda: query(stack.url("prometheus"), 'tunery_attempts_ended_total{outcome="completed"} > 0'))
 
         endpoint = f"http://127.0.0.1:{stack.ports['8333']}"
@@ -105,7 +109,9 @@ def test_its_commands_and_settings_take_a_dataset_through_a_job_and_outlast_a_re
         for name in "storage", "api", "register", "worker":
             containers[name].start()
         assert commands.artifact(client, job, "outputs/lines").strip() == "20"
-        assert [(one["name"], one["is_default"]) for one in client.get("/v1/clusters")["data"]] == [("local", True)]
+        assert [(one["name"], one["is_default"]) for one in client.get("/v1/clusters")["data"]] == [
+            ("local", True)
+        ]
 
 
 def test_a_cluster_is_never_given_a_short_token_anothers_or_a_second_one(service):
@@ -126,7 +132,9 @@ def test_systemd_accepts_the_unit(name, scope, tmp_path):
     unit = tmp_path / f"{name.replace('@', '@hpc')}.service"
     unit.write_text(text.replace("/usr/local/bin/tuneryd", os.environ["TUNERYD"]))
     env = {"PATH": os.environ["PATH"], "HOME": str(tmp_path), "XDG_RUNTIME_DIR": str(tmp_path)}
-    result = subprocess.run(["systemd-analyze", "verify", scope, unit], env=env, capture_output=True, text=True)
+    result = subprocess.run(
+        ["systemd-analyze", "verify", scope, unit], env=env, capture_output=True, text=True
+    )
     assert result.returncode == 0 and unit.name not in result.stderr, result.stderr
 
 

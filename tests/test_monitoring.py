@@ -46,7 +46,13 @@ def gpu_job(team, gpus=2):
 
 def gpu(percent, celsius=50):
     memory = {"memory_bytes": GIB, "memory_total_bytes": 4 * GIB}
-    return {"index": 0, "utilization_percent": percent, "temperature_celsius": celsius, "power_watts": 99, **memory}
+    return {
+        "index": 0,
+        "utilization_percent": percent,
+        "temperature_celsius": celsius,
+        "power_watts": 99,
+        **memory,
+    }
 
 
 def sample(team, attempt, *samples):
@@ -57,8 +63,7 @@ def sample(team, attempt, *samples):
 def call_model(team):
     model = team.served_model
     as_replica = team.new.server.answer
-    usage = json.dumps({"prompt_tokens": 7, "completion_tokens": 3})
-    reply = Page(b"{}", headers={"Content-Type": "application/json", "tunery-usage": usage})
+    reply = Page(b"{}", headers={"Content-Type": "application/json", "tunery-usage": "7 3 0"})
     team.new.server.answer = lambda request: as_replica(request) if request.path == "/identity" else reply
     question = {"model": model, "messages": [{"role": "user", "content": "Hi"}]}
     team.keys[OWNER].post("/v1/chat/completions", json=question)
@@ -120,7 +125,9 @@ def test_a_job_is_followed_through_the_queue_to_its_outcome(world):
     for _ in range(2):
         team.worker.caller.request("POST", f"/worker/v1/attempts/{attempt}/ending", json=ending("preempted"))
     page = scrape(world)
-    assert page("attempts_ended_total", **here) == page("attempts_ended_total", outcome="preempted", **run) == 1
+    assert (
+        page("attempts_ended_total", **here) == page("attempts_ended_total", outcome="preempted", **run) == 1
+    )
     assert page("allocated_gpus", **here) == 0
 
 
@@ -206,7 +213,9 @@ def test_without_its_database_a_process_still_answers_and_says_so(tmp_path, post
 
 def test_promtool_passes_each_alert_when_quiet_and_when_firing():
     for words in ["check", "rules", "alerts.yml"], ["test", "rules", "alerts.test.yml"]:
-        result = subprocess.run(["promtool", *words], cwd=DEPLOY / "prometheus", capture_output=True, text=True)
+        result = subprocess.run(
+            ["promtool", *words], cwd=DEPLOY / "prometheus", capture_output=True, text=True
+        )
         assert result.returncode == 0, result.stdout + result.stderr
     tests = yaml.safe_load((DEPLOY / "prometheus/alerts.test.yml").read_text())["tests"]
     tried = {(case["alertname"], "exp_alerts" in case) for test in tests for case in test["alert_rule_test"]}

@@ -56,7 +56,9 @@ class Container:
     def _mount(self):
         for secret in self._spec.get("secrets", []):
             file = self._paths[secret["target"]] = self._folder / secret["source"]
-            file.write_text(self._stack.secrets[self._stack.config["secrets"][secret["source"]]["environment"]])
+            file.write_text(
+                self._stack.secrets[self._stack.config["secrets"][secret["source"]]["environment"]]
+            )
         mounts = self._spec.get("volumes", [])
         for mount in mounts:
             self._paths[mount["target"]] = self._folder / Path(mount["source"]).name
@@ -92,7 +94,16 @@ class Container:
             shutil.chown(volume, "nobody")
             self._options |= {"user": "nobody", "extra_groups": []}
         assert env["POSTGRES_USER"] == env["POSTGRES_DB"]
-        flags = ["-U", env["POSTGRES_USER"], "-A", "scram-sha-256", f"--pwfile={password}", "-E", "UTF8", "-N"]
+        flags = [
+            "-U",
+            env["POSTGRES_USER"],
+            "-A",
+            "scram-sha-256",
+            f"--pwfile={password}",
+            "-E",
+            "UTF8",
+            "-N",
+        ]
         self._run(["initdb", *flags, "-c", f"unix_socket_directories={volume}"]).check_returncode()
         creation = f"CREATE DATABASE {env['POSTGRES_DB']}\n"
         self._run(["postgres", "--single", "postgres"], input=creation).check_returncode()
@@ -106,7 +117,9 @@ class Container:
 
     def is_healthy(self, **variables):
         kind, *words = self._words(self._spec["healthcheck"]["test"])
-        return self.execute(*(["sh", "-c"] if kind == "CMD-SHELL" else []), *words, **variables).returncode == 0
+        return (
+            self.execute(*(["sh", "-c"] if kind == "CMD-SHELL" else []), *words, **variables).returncode == 0
+        )
 
     def log(self):
         return f"{self.name}: {(self._folder / 'log').read_text()[-3000:]}"

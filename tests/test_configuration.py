@@ -107,6 +107,6 @@ def test_a_reader_that_leaves_early_is_no_error_and_a_full_disk_is():
 
     reading, writing = os.pipe()
     os.close(reading)
-    with open(writing, "w") as closed, open("/dev/full", "w") as full:
+    with os.fdopen(writing, "w") as closed, Path("/dev/full").open("w") as full:
         assert ((result := print_to(closed)).returncode, result.stderr) == (0, "")
         assert (result := print_to(full)).returncode == 1 and "No space left" in result.stderr

@@ -40,8 +40,11 @@ def scrape(world):
 
 
 def gpu_job(team, gpus=2):
+    """One whose environment has been built."""
     compute = {"gpus_per_node": gpus, "cluster": team.cluster}
-    return team.keys[OWNER].post("/v1/jobs", json={"command": "true", "compute": compute})["id"]
+    job = team.keys[OWNER].post("/v1/jobs", json={"command": "true", "compute": compute})["id"]
+    team.worker.finish(team.worker.assigned(job), {})
+    return job
 
 
 def gpu(percent, celsius=50):
@@ -126,7 +129,7 @@ def test_a_job_is_followed_through_the_queue_to_its_outcome(world):
         team.worker.caller.request("POST", f"/worker/v1/attempts/{attempt}/ending", json=ending("preempted"))
     page = scrape(world)
     assert (
-        page("attempts_ended_total", **here) == page("attempts_ended_total", outcome="preempted", **run) == 1
+        page("attempts_ended_total", **run) == page("attempts_ended_total", outcome="preempted", **run) == 1
     )
     assert page("allocated_gpus", **here) == 0
 
@@ -158,8 +161,8 @@ def test_prometheus_scrapes_two_processes_and_the_dashboard_and_alerts_find_thei
     sample(team, team.worker.start(gpu_job(team, gpus=3)), {"gpus": [gpu(40)]})
     assert team.delivery
     call_model(team)
-    page = until(lambda: scrape(world), lambda page: page("inference_answers_total"))
-    assert (page("inference_input_tokens_total"), page("inference_output_tokens_total")) == (7, 3)
+    metered = [f"inference_{what}_total" for what in ("answers", "input_tokens", "output_tokens")]
+    page = until(lambda: scrape(world), lambda page: list(map(page, metered)) == [1, 7, 3])
     until(lambda: scrape(world)("webhook_tries_total", result="delivered"))
     assert team.served_model not in page.text
 

@@ -116,11 +116,12 @@ class Job(types.Job):
         start: float | None = None,
         end: float | None = None,
         points: int | None = None,
+        after: str | None = None,
     ) -> types.JobCurves:
         """Each metric, or those named, from step `start` to `end`, downsampled so that spikes survive."""
         asked = {"names": ",".join(names) or None, "type": type, "node": node, "points": points}
         route = Route("GET /v1/jobs/{id}/curves", self.id)
-        return types.JobCurves(self._http.call(route, query={**asked, "from": start, "to": end}))
+        return types.JobCurves(self._http.call(route, query={**asked, "from": start, "to": end, "after": after}))
 
     def logs(
         self,

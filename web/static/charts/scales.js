@@ -26,7 +26,7 @@ export function xTicks(from, to, kind, most) {
     gap = gaps.find((one) => one >= least) ?? niceGap(least / DAY) * DAY;
   }
   const zone = kind === "time" ? new Date(from * 1000).getTimezoneOffset() * 60 : 0;
-  return { gap, ticks: multiples(gap, from, to, zone) };
+  return { gap, ticks: multiples(gap, Math.max(0, from), to, zone) };
 }
 
 /** `share(y)` is 0 at the bottom and 1 at the top. */

@@ -24,10 +24,10 @@ class Stage:
         request["compute"] = {"cluster": self.cluster, **request.get("compute", {})}
         return self.client.post("/v1/jobs", command=command, **request)["id"]
 
-    def fine_tune(self, records=LESSONS * 4, **request):
+    def fine_tune(self, records=LESSONS * 4, training_file=None, model=TINY, **request):
         request["compute"] = {"cluster": self.cluster, **request.get("compute", {})}
-        request = {"model": TINY, "training_file": self.client.upload(records).id, **request}
-        return self.client.post("/v1/fine_tuning/jobs", **request)["id"]
+        file = training_file or self.client.upload(records).id
+        return self.client.post("/v1/fine_tuning/jobs", model=model, training_file=file, **request)["id"]
 
     def attempt(self, job):
         return PlayedAttempt(self.worker, job)

@@ -169,7 +169,7 @@ impl Search {
 }
 
 /// A terminal's control sequence runs from `ESC [` to a character between `@` and `~`.
-fn without_colours(line: &str) -> String {
+pub fn without_colours(line: &str) -> String {
     let mut parts = line.split("\x1b[");
     let first = parts.next();
     let rest = parts.filter_map(|part| Some(part.split_once(|letter| ('@'..='~').contains(&letter))?.1));

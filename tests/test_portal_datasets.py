@@ -93,6 +93,7 @@ def test_a_csv_is_mapped_and_mapped_again(browse, member):
     expect(select(page, "Output")).to_have_value("Antwort")
     select(page, "Instruction").select_option(label="A path, a join or a test…")
     page.get_by_label("Instruction, as a path").fill("Notiz + Frage")
+    audit(page, "dataset-mapping")
     page.get_by_role("button", name="Read with this mapping").click()
     page.wait_for_url(DATASET_PAGE)
     said = [message["content"] for message in member.records(shown_file(page))[1]["messages"]]
@@ -124,7 +125,7 @@ def test_a_large_upload_outlasts_a_dropped_connection(browse, member, tmp_path):
     content = b"%PDF-1.7\n" + random.Random(0).randbytes(18 << 20)
     (large := tmp_path / "large.pdf").write_bytes(content)
     page = browse(member, "/datasets")
-    tolerate(page, "net::ERR_")
+    tolerate(page, "net::ERR_", 401)
     # The first part arrives; the others do not, until the route is taken away.
     passing = iter([True])
     page.route(PARTS, lambda route: route.continue_() if next(passing, False) else route.abort())
@@ -139,9 +140,14 @@ def test_a_large_upload_outlasts_a_dropped_connection(browse, member, tmp_path):
         page.get_by_role("link", name="Jobs").click(no_wait_after=True)
     assert warning.value.type == "beforeunload"
 
+    # The session's token has run out meanwhile.
+    expired = {"error": {"code": "token_expired", "message": "Expired."}}
+    with page.expect_response("**/v1/auth/refresh"):
+        page.route(PARTS, lambda route: route.fulfill(status=401, json=expired), times=1)
     page.unroute(PARTS)
     expect(page.get_by_role("heading", name="This file cannot be trained on")).to_be_visible()
     assert [file["sha256"] for file in member.every("/v1/files")] == [hashlib.sha256(content).hexdigest()]
+    audit(page, "dataset-unusable")
 
 
 def test_of_several_dropped_files_one_is_cancelled_and_one_refused(browse, member):
@@ -225,10 +231,10 @@ def test_records_of_every_kind_show_as_text_and_fit_the_page(browse, member):
     page.goto(f"/datasets/{member.upload(labelled, 'tickets.jsonl').id}")
     audit(page, "dataset-labels")
 
-    names = [f"{n}{HOSTILE}{'c' * 100}" for n in range(500)]
+    names = [f"{n}{HOSTILE}{'c' * 100}" for n in range(55)]
     wide = member.upload([dict.fromkeys(names, "שלום " * 100)] * 2, "wide.jsonl")
     page.goto(f"/datasets/{wide.id}")
-    expect(select(page, "Prompt").locator("option")).to_have_count(502)
+    expect(select(page, "Prompt").locator("option")).to_have_count(len(names) + 2)
     audit(page, "dataset-wide")
     page.goto("/datasets")
     audit(page, "datasets")
@@ -239,9 +245,11 @@ def test_pictures_show_in_a_grid(browse, member):
     for n in range(8):
         Image.new("RGB", (40 + 8 * n, 64), (30 * n, 120, 200)).save(picture := io.BytesIO(), "PNG")
         files[f"{['cat', 'dog'][n % 2]}/{n}.png"] = picture.getvalue() + HOSTILE.encode()
+    Image.new("RGB", (8, 8)).save(unshown := io.BytesIO(), "TIFF")
+    files["dog/scan.tif"] = unshown.getvalue()
     page = browse(member, f"/datasets/{member.upload(zipped(files), 'pets.zip').id}?tab=records")
     widths = "pictures => pictures.map((picture) => picture.naturalWidth).sort((a, b) => a - b)"
-    until(lambda: page.locator(".pictures img").evaluate_all(widths) == list(range(40, 104, 8)))
+    until(lambda: page.locator(".pictures img").evaluate_all(widths) == [0, *range(40, 104, 8)])
     audit(page, "dataset-pictures")
 
 
@@ -266,6 +274,18 @@ def test_records_and_the_list_are_paged(client):
     ]:
         assert re.findall(r'<tr id="(file-\w+)"', client.http.get("/datasets", params=query).text) == listed
     assert "stored without being read" in client.http.get(f"/datasets/{stored.id}").text
+
+
+def test_a_page_stays_small_whatever_the_file_holds(client):
+    names = [f"c{n}" for n in range(3000)]
+    wide = client.upload(f"{','.join(names)}\n".encode() * 2, "wide.csv")
+    assert "cannot be trained on" in client.http.get(f"/datasets/{wide.id}").text
+
+    keys = client.upload([dict.fromkeys(names, "word " * 100)])
+    huge = client.upload([{"text": "x" * 1_000_000}, {"text": "line\n" * 1000}])
+    pages = [client.http.get(f"/datasets/{path}").text for path in (keys.id, f"{huge.id}?tab=records")]
+    assert pages[0].count("data-column=") == 500 and pages[1].count("line\n") == 19
+    assert max(map(len, pages)) < 150_000
 
 
 def test_a_viewer_reads_without_controls_and_an_outsider_reads_nothing(up):

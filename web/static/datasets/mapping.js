@@ -51,7 +51,9 @@ class MappingForm extends HTMLElement {
       return button;
     });
     box.lastElementChild.append(...this.answers);
-    box.hidden = answers.length < 2;
+    // Answers that name no column offer nothing that the list of layouts does not.
+    const isBlank = ({ mapping, complete }) => !complete && Object.values(mapping.columns ?? {}).includes("COLUMN");
+    box.hidden = answers.length < 2 || answers.every(isBlank);
     this.answers[0].click();
   }
 

@@ -5,7 +5,7 @@ import { ApiError, call, inProject, renewSession, unreachable } from "../api.js"
 const PART_BYTES = 8 << 20;
 const PARALLEL_PARTS = 3;
 const STALL_MS = 60_000;
-const LONGEST_WAIT_MS = 10_000;
+const LONGEST_WAIT_MS = 5000;
 // A service that cannot be reached is tried until the person gives up; one that answers with a fault is not.
 const FAULTS_ALLOWED = 3;
 const PROXY_LIMIT = "A proxy refused the upload. Ask the operator to let it pass requests of 10 MB.";

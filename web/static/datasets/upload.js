@@ -49,7 +49,8 @@ class Upload {
       report(false);
       this.finish(await send(this.file, { signal, onProgress, onOutage: report }));
     } catch (error) {
-      if (signal.aborted) return;
+      // One that was cancelled at the last moment may have become a file.
+      if (signal.aborted) return void refresh();
       unfinished.delete(this);
       this.show("failed", error.message);
       this.offer({ "Try again": () => this.enqueue(), Dismiss: () => this.remove() });
@@ -58,8 +59,8 @@ class Upload {
 
   finish({ id }) {
     unfinished.delete(this);
-    // With several files, or a failure to be seen, no one page is the next.
-    if (list.children.length === 1) return location.assign(`/datasets/${id}`);
+    // With several files, a failure to be seen or a dialog in use, no one page is the next.
+    if (list.children.length === 1 && !document.querySelector("dialog[open]")) return location.assign(`/datasets/${id}`);
     this.show("done", "Uploaded.");
     this.name.replaceChildren(element("a", { class: "plain", href: `/datasets/${id}` }, this.file.name));
     this.offer({ Dismiss: () => this.remove() });

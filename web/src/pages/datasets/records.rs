@@ -14,14 +14,16 @@ pub struct Extent {
     pub records: u64,
     /// Of each text.
     chars: usize,
+    lines: usize,
+    label_chars: usize,
     /// Of each list of turns or calls.
     items: usize,
 }
 
 impl Extent {
-    pub const PREVIEW: Self = Self { records: 4, chars: 400, items: 6 };
-    pub const PAGE: Self = Self { records: 24, chars: 1000, items: 12 };
-    pub const ONE: Self = Self { records: 1, chars: 200_000, items: 1000 };
+    pub const PREVIEW: Self = Self { records: 4, chars: 400, lines: 8, label_chars: 40, items: 6 };
+    pub const PAGE: Self = Self { records: 24, chars: 1000, lines: 20, label_chars: 40, items: 12 };
+    pub const ONE: Self = Self { records: 1, chars: 200_000, lines: 10_000, label_chars: 1000, items: 1000 };
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -112,12 +114,22 @@ impl Record {
         }
         let plain = [&mut self.tools_text, &mut self.prompt, &mut self.completion, &mut self.text];
         for text in texts.into_iter().chain(plain.into_iter().flatten()) {
-            if let Some((end, _)) = text.char_indices().nth(extent.chars) {
-                text.replace_range(end.., "…");
-                self.is_cut = true;
-            }
+            self.is_cut |= shorten(text, extent.chars, extent.lines);
         }
+        self.is_cut |=
+            self.label.as_mut().is_some_and(|label| shorten(label, extent.label_chars, extent.lines));
     }
+}
+
+/// True if something was cut off.
+fn shorten(text: &mut String, chars: usize, lines: usize) -> bool {
+    let end = text.char_indices().nth(chars).map_or(text.len(), |(at, _)| at);
+    let end = text[..end].match_indices('\n').nth(lines - 1).map_or(end, |(at, _)| at);
+    let is_cut = end < text.len();
+    if is_cut {
+        text.replace_range(end.., "…");
+    }
+    is_cut
 }
 
 impl Records {

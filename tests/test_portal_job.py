@@ -66,7 +66,9 @@ def open_tab(page, name):
 
 
 def test_a_fine_tune_is_followed_through_a_pause_and_an_outage_to_its_results(stage, browse):
-    job = stage.fine_tune(name="Support answers", experiment="tickets", compute={"nodes": 2, "gpus_per_node": 8})
+    job = stage.fine_tune(
+        name="Support answers", experiment="tickets", compute={"nodes": 2, "gpus_per_node": 8}
+    )
     stage.attempt(job).end(preflight={"examples": 1200, "steps": 400})
     first = stage.attempt(job)
     first.report("progress", phase="submitted", script=SCRIPT, slurm_job_id="4711")
@@ -105,7 +107,9 @@ def test_a_fine_tune_is_followed_through_a_pause_and_an_outage_to_its_results(st
     second.end(files={"model/adapter": b"late", "model/a #?%.html": HOSTILE.encode()}, samples=samples)
     model = stage.client.wait(job)["fine_tuned_model"]
     expect(page.locator("#samples")).to_contain_text(HOSTILE)
-    tried = page.get_by_role("link", name="Try it").evaluate("link => new URL(link.href).searchParams.get('model')")
+    tried = page.get_by_role("link", name="Try it").evaluate(
+        "link => new URL(link.href).searchParams.get('model')"
+    )
     assert tried == model
     assert not page.locator("[data-live]:not([data-live=''])").count(), "nothing polls any more"
 
@@ -125,12 +129,19 @@ def test_a_fine_tune_is_followed_through_a_pause_and_an_outage_to_its_results(st
     assert download.value.path().read_text() == HOSTILE
 
     open_tab(page, "Settings")
-    expect(page.get_by_role("link", name="data.jsonl")).to_have_attribute("href", re.compile("/datasets/file-"))
+    expect(page.get_by_role("link", name="data.jsonl")).to_have_attribute(
+        "href", re.compile("/datasets/file-")
+    )
     audit(page, "job-settings")
 
 
 def test_a_command_is_edited_fails_and_is_cloned_cancelled_and_deleted(stage, browse):
-    request = {"env": {"A": 'one\n"two"'}, "outputs": ["model"], "metadata": {"a.b": "c"}, "experiment": "pets"}
+    request = {
+        "env": {"A": 'one\n"two"'},
+        "outputs": ["model"],
+        "metadata": {"a.b": "c"},
+        "experiment": "pets",
+    }
     job = stage.command("python train.py \\\n  --fast", **request)
     attempt = stage.run(job)
     page = browse(stage.team.add("member"), f"/jobs/{job}")
@@ -150,7 +161,9 @@ def test_a_command_is_edited_fails_and_is_cloned_cancelled_and_deleted(stage, br
     failure = page.get_by_role("region", name="The command failed")
     expect(failure.locator("p").first).to_have_text("KeyError: label")
     expect(failure).to_contain_text("Mend the command")
-    expect(failure.locator("#log-end pre")).to_have_text(re.compile(r"^line 86\n.*line 99\n99% done$", re.DOTALL))
+    expect(failure.locator("#log-end pre")).to_have_text(
+        re.compile(r"^line 86\n.*line 99\n99% done$", re.DOTALL)
+    )
     audit(page, "job-failed")
 
     button(page, "Clone").click()
@@ -248,10 +261,16 @@ def test_a_classifier_shows_its_scores_and_a_dry_run_its_preflight(stage):
     attempt = stage.run(job)
     attempt.steps([1], lambda _: {"full_valid_loss": 0.25, "full_valid_accuracy": 0.925})
     attempt.steps(range(2, 100), lambda _: {"train_loss": 0.5})
-    assert re.search("Validation accuracy</dt><dd>92.5%.*Validation at step 1<", html(stage.client, job), re.DOTALL)
+    assert re.search(
+        "Validation accuracy</dt><dd>92.5%.*Validation at step 1<", html(stage.client, job), re.DOTALL
+    )
 
     rehearsal = stage.fine_tune(dry_run=True)
-    found = {"examples": 1234, "script": SCRIPT, "sbatch_test": {"accepted": True, "answer": "Starts at noon"}}
+    found = {
+        "examples": 1234,
+        "script": SCRIPT,
+        "sbatch_test": {"accepted": True, "answer": "Starts at noon"},
+    }
     stage.attempt(rehearsal).end(preflight=found)
     page = html(stage.client, rehearsal)
     assert all(text in page for text in ["1,234", SCRIPT, "Starts at noon"]) and 'id="curves"' not in page
@@ -267,7 +286,10 @@ def test_every_tab_keeps_text_as_text_and_is_shown_by_role_and_project(stage, wo
         attempt = stage.run(job, script=HOSTILE)
         attempt.log(HOSTILE + "\n")
         attempt.steps([1], lambda _: {HOSTILE: 1, f"full_valid_{HOSTILE}": 1, "full_valid_loss": 1})
-        attempt.feed(json.dumps({"type": "message", "time": 1, "level": "warn", "message": HOSTILE}) + "\n", kind="events")
+        attempt.feed(
+            json.dumps({"type": "message", "time": 1, "level": "warn", "message": HOSTILE}) + "\n",
+            kind="events",
+        )
         attempt.save(1, {"<img src=x>": b"1"})
         for tab in TABS:
             assert "/v1/jobs" not in "".join(re.findall('data-api="[^"]*', page := html(viewer, job, tab)))

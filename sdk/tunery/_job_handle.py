@@ -121,7 +121,9 @@ class Job(types.Job):
         """Each metric, or those named, from step `start` to `end`, downsampled so that spikes survive."""
         asked = {"names": ",".join(names) or None, "type": type, "node": node, "points": points}
         route = Route("GET /v1/jobs/{id}/curves", self.id)
-        return types.JobCurves(self._http.call(route, query={**asked, "from": start, "to": end, "after": after}))
+        return types.JobCurves(
+            self._http.call(route, query={**asked, "from": start, "to": end, "after": after})
+        )
 
     def logs(
         self,
@@ -130,6 +132,7 @@ class Job(types.Job):
         *,
         search: str | None = None,
         order: str | None = None,
+        page_bytes: int | None = None,
         **paging: Unpack[Paging],
     ) -> Pager[types.LogLines]:
         """Stretches of text, oldest first unless `order="desc"`. `search` keeps the lines that hold it."""
@@ -142,6 +145,7 @@ class Job(types.Job):
             node=node,
             search=search,
             order=order,
+            page_bytes=page_bytes,
             **paging,
         )
 

@@ -64,7 +64,12 @@ class PlayedAttempt:
         """Reports `values(step)` for each, as though the last had just been made."""
         now = time.time()
         events = (
-            {"type": "metrics", "time": now - (steps[-1] - step) * seconds_each, "step": step, "values": values(step)}
+            {
+                "type": "metrics",
+                "time": now - (steps[-1] - step) * seconds_each,
+                "step": step,
+                "values": values(step),
+            }
             for step in steps
         )
         self.feed("".join(json.dumps(event) + "\n" for event in events), kind="events")
@@ -72,7 +77,9 @@ class PlayedAttempt:
     def save(self, step, files, **metrics):
         """A stored checkpoint."""
         self.report("checkpoints", step=step, files=self.worker.upload(self.id, files), metrics=metrics)
-        wanted = self.worker.caller.post("/worker/v1/sync", json={"capabilities": {}})["desired"]["checkpoints"]
+        wanted = self.worker.caller.post("/worker/v1/sync", json={"capabilities": {}})["desired"][
+            "checkpoints"
+        ]
         self.worker.store(max(kept["id"] for kept in wanted if kept["attempt_id"] == self.id))
 
     def end(self, outcome="completed", files=None, **fields):

@@ -168,10 +168,16 @@ impl Search {
     }
 }
 
-/// A terminal's control sequence runs from `ESC [` to a character between `@` and `~`.
+/// A terminal's control sequences run from `ESC [` to a character between `@` and `~`. Its titles and links run
+/// from `ESC ]` to `BEL` or to `ESC \`.
 pub fn without_colours(line: &str) -> String {
-    let mut parts = line.split("\x1b[");
+    let mut parts = line.split('\x1b');
     let first = parts.next();
-    let rest = parts.filter_map(|part| Some(part.split_once(|letter| ('@'..='~').contains(&letter))?.1));
+    let rest = parts.filter_map(|part| match part.split_at_checked(1) {
+        Some(("[", rest)) => Some(rest.split_once(|letter| ('@'..='~').contains(&letter))?.1),
+        Some(("]", rest)) => Some(rest.split_once('\x07')?.1),
+        Some(("\\", rest)) => Some(rest),
+        _ => Some(part),
+    });
     first.into_iter().chain(rest).collect()
 }

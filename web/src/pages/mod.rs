@@ -6,6 +6,7 @@ mod job;
 mod jobs;
 mod models;
 mod playground;
+mod preflight;
 mod settings;
 pub mod sign_in;
 mod tune;

@@ -30,7 +30,9 @@ export function readRequest(form, method) {
 }
 
 /** The service names a setting by its whole path, or by its last part. */
-export function refuse(form, { message, code, param }) {
+export function refuse(form, error) {
+  const { code, param } = error;
+  const message = error instanceof SyntaxError ? `This is not valid JSON. ${error.message}` : error.message;
   const path = param === "method.type" ? "training_file" : param?.replace(/^method\.\w+\./, "");
   const name = [path, `hyperparameters.${path}`, `compute.${path}`].find((name) => form.elements[name]);
   const isBeside = name && !form.elements[name].matches?.(":disabled");

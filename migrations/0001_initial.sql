@@ -159,6 +159,7 @@ CREATE TABLE base_models (
     -- Set for a model that only this project's token opens.
     project_id text REFERENCES projects ON DELETE CASCADE,
     pinned     jsonb NOT NULL,
+    lacks_chat_template boolean NOT NULL DEFAULT false,
     checked_at timestamptz NOT NULL DEFAULT now(),
     created_at timestamptz NOT NULL DEFAULT now(),
     UNIQUE NULLS NOT DISTINCT (name, project_id)

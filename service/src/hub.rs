@@ -16,6 +16,9 @@ pub struct Repository {
     pub siblings: Vec<Sibling>,
     #[serde(default)]
     gated: serde_json::Value,
+    /// Extracts of a model's settings files.
+    #[serde(default)]
+    config: serde_json::Value,
 }
 
 #[derive(Deserialize)]
@@ -30,6 +33,14 @@ pub struct LargeFile {
 }
 
 impl Repository {
+    /// False unless the hub shows the tokenizer's settings, and there is none in them or beside them.
+    pub fn lacks_chat_template(&self) -> bool {
+        let (tokenizer, files) = (&self.config["tokenizer_config"], &self.siblings);
+        tokenizer.is_object()
+            && tokenizer["chat_template"].is_null()
+            && !files.iter().any(|file| file.rfilename.as_str().starts_with("chat_template."))
+    }
+
     pub fn is_gated(&self) -> bool {
         self.gated.is_string() || self.gated == true
     }

@@ -43,8 +43,8 @@ class Caller:
 
 
 class World:
-    def __init__(self, service, http, server):
-        self.service, self.http, self.server = service, http, server
+    def __init__(self, service, http, server, hub):
+        self.service, self.http, self.server, self.hub = service, http, server, hub
         self.admin = self.caller(service.client.key)
         self.url = f"{server.url}/data.jsonl"
 
@@ -78,10 +78,11 @@ def open_world(folder, postgres, s3, **more):
             PAINTER, {"model_index.json": b"{}", "unet/diffusion_pytorch_model.safetensors": b"nor this"}
         )
         settings = {"HF_ENDPOINT": hub.url, "NO_PROXY": "*", "no_proxy": "*", **receiver.SETTINGS, **more}
+        settings.setdefault("TUNERY_COLD_START_SECONDS", "10")
         with (
-            tuneryd.apart(folder, postgres, s3, TUNERY_COLD_START_SECONDS="10", **settings) as service,
+            tuneryd.apart(folder, postgres, s3, **settings) as service,
             httpx2.Client(
                 base_url=service.client.url, cookies=no_cookies, timeout=60, trust_env=False
             ) as http,
         ):
-            yield World(service, http, server)
+            yield World(service, http, server, hub)

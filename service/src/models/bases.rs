@@ -76,10 +76,10 @@ impl Service {
         .bind(FRESH)
         .fetch_optional(self.db())
         .await?;
-        let model = match known {
+        let (model, lacks_chat_template) = match known {
             Some((Json(model), true)) => return Ok(model),
             Some((Json(older), false)) => match self.on_hub(project_id, name).await {
-                Err(Error::Refused(why)) if why.kind == RefusalKind::Unavailable => older,
+                Err(Error::Refused(why)) if why.kind == RefusalKind::Unavailable => (older, None),
                 Err(Error::Refused(why)) => {
                     let forget = sqlx::query(
                         "DELETE FROM base_models WHERE name = $1 AND coalesce(project_id, $2) = $2",
@@ -87,23 +87,26 @@ impl Service {
                     forget.bind(name).bind(project_id).execute(self.db()).await?;
                     return Err(Error::Refused(why));
                 }
-                found => found?,
+                found => found.map(|(model, lacks)| (model, Some(lacks)))?,
             },
-            None => self.on_hub(project_id, name).await?,
+            None => self.on_hub(project_id, name).await.map(|(model, lacks)| (model, Some(lacks)))?,
         };
         sqlx::query(
-            "INSERT INTO base_models (name, project_id, pinned) VALUES ($1, $2, $3)
-             ON CONFLICT (name, project_id) DO UPDATE SET pinned = $3, checked_at = now()",
+            "INSERT INTO base_models (name, project_id, pinned, lacks_chat_template) VALUES ($1, $2, $3, $4 IS TRUE)
+             ON CONFLICT (name, project_id) DO UPDATE SET pinned = $3, checked_at = now(),
+                 lacks_chat_template = coalesce($4, base_models.lacks_chat_template)",
         )
         .bind(name)
         .bind((model.source != ModelSource::Hub).then_some(project_id))
         .bind(Json(&model))
+        .bind(lacks_chat_template)
         .execute(self.db())
         .await?;
         Ok(model)
     }
 
-    async fn on_hub(&self, project_id: &str, asked: &str) -> Result<BaseModel> {
+    /// The model, and whether it is known to have no chat template.
+    async fn on_hub(&self, project_id: &str, asked: &str) -> Result<(BaseModel, bool)> {
         let (name, revision) = asked.split_once('@').unwrap_or((asked, "main"));
         let mut repository = self.hub_repository("models", name, revision, None).await?;
         let is_open = repository.as_ref().is_some_and(|repository| !repository.is_gated());
@@ -112,6 +115,7 @@ impl Service {
             repository = self.hub_repository("models", name, revision, token.as_ref()).await?;
         }
         let repository = repository.ok_or_else(|| unknown_model(asked))?;
+        let lacks_chat_template = repository.lacks_chat_template();
         let file = |file: hub::Sibling| ModelFile {
             path: file.rfilename,
             sha256: file.lfs.map(|lfs| lfs.sha256),
@@ -128,7 +132,7 @@ impl Service {
             let settings = model.files.iter().find(|file| file.path.as_str().ends_with(".json"));
             drop(self.read_from_hub(&model, settings.unwrap_or(&model.files[0]), token).await?);
         }
-        Ok(model)
+        Ok((model, lacks_chat_template))
     }
 
     async fn hub_token(&self, project_id: &str) -> Result<Option<Secret>> {

@@ -27,6 +27,8 @@ pub struct ModelProfile {
     pub modality: Modality,
     /// What it was tuned from, or the model itself if it is a base.
     pub base: BaseModel,
+    /// Of a base model, as far as the hub tells.
+    pub lacks_chat_template: bool,
     /// None for a base model.
     pub tuning: Option<Tuning>,
 }
@@ -77,12 +79,16 @@ impl Service {
             let modality = tuned.modality();
             let Tuned { id, base_model, method, lora, quantization, files, .. } = tuned;
             let tuning = Some(Tuning { method, lora, quantization, files });
-            return Ok(ModelProfile { id, modality, base: base_model, tuning });
+            return Ok(ModelProfile { id, modality, base: base_model, lacks_chat_template: false, tuning });
         }
         let cluster = self.database.choose_cluster(caller, None).await.ok();
         let base = self.pin_base_model(&caller.project_id, name, cluster.as_ref()).await?;
         let modality = if is_pipeline(&base) == Some(true) { Modality::Images } else { Modality::Text };
-        Ok(ModelProfile { id: name.to_owned(), modality, base, tuning: None })
+        let lacks = sqlx::query_scalar(
+            "SELECT bool_or(lacks_chat_template) IS TRUE FROM base_models WHERE name = $1 AND coalesce(project_id, $2) = $2",
+        );
+        let lacks_chat_template = lacks.bind(name).bind(&caller.project_id).fetch_one(self.db()).await?;
+        Ok(ModelProfile { id: name.to_owned(), modality, base, lacks_chat_template, tuning: None })
     }
 
     /// The earlier results that led to this one, the first of them first, and then itself.

@@ -60,6 +60,8 @@ pub struct DeployedReplica {
     pub state: AttemptState,
     /// Whether it is taking requests.
     pub ready: bool,
+    /// Whether it is finishing its requests, and takes no more.
+    pub is_stopping: bool,
     /// What it is waiting for, until it is ready.
     pub detail: Option<String>,
     pub slurm_job_id: Option<String>,
@@ -117,6 +119,7 @@ macro_rules! select_deployments {
                     (SELECT coalesce(sum(gpu_hours(a, '-infinity')), 0) FROM attempts a WHERE deployment_id = d.id) AS gpu_hours,
                     (SELECT coalesce(jsonb_agg(r), '[]') FROM (
                         SELECT id, state, address IS NOT NULL AND stop IS NULL AS ready, slurm_job_id, nodes, gpus,
+                               stop IS NOT NULL AS is_stopping,
                                CASE WHEN stop IS NOT NULL THEN 'Stopping.' WHEN address IS NULL THEN detail END AS detail
                         FROM attempts WHERE deployment_id = d.id AND state <> 'ended' ORDER BY number) r) AS replicas
              FROM deployments d JOIN clusters c ON c.id = cluster_id WHERE project_id = $1 AND NOT deleted ",

@@ -14,6 +14,7 @@ import { confirm, reveal, signInLink, toast } from "./notices.js";
 
 const READERS = {
   number: Number,
+  gigabytes: (text) => Math.round(text * 1e9),
   json: JSON.parse,
   lines: (text) => text.split("\n").map((line) => line.trim()).filter(Boolean),
 };

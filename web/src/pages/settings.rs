@@ -1,5 +1,0 @@
-use super::Routes;
-
-pub fn routes() -> Routes {
-    Routes::new()
-}

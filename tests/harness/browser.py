@@ -66,7 +66,7 @@ def browse(chromium):
     errors = [error for page in pages for error in page.errors if not any(re.search(p, error) for p in page.tolerated)]
     for page in pages:
         page.context.close()
-    assert not errors
+    assert not errors, errors
 
 
 def tolerate(page, *causes):

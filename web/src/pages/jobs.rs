@@ -93,7 +93,7 @@ struct Jobs {
 }
 
 /// What a job works on.
-fn subject(job: &Job) -> &str {
+pub fn subject(job: &Job) -> &str {
     match job {
         Job::FineTune(job) => &job.model,
         Job::Command(job) => job.settings.command.lines().next().unwrap_or_default(),

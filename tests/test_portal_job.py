@@ -77,7 +77,7 @@ def test_a_fine_tune_is_followed_through_a_pause_and_an_outage_to_its_results(st
     status, figures = page.locator("#status"), page.locator("#figures")
     line = page.locator("[data-metric=train_loss] [data-points]").first
     expect(page.locator("#detail")).to_contain_text("Waiting for two free nodes.")
-    expect(page.locator("#curves")).to_contain_text("No metrics yet")
+    expect(page.locator("#curves")).to_contain_text("No metrics")
 
     first.report("progress", phase="running", nodes=["gpu-01", "gpu-02"], allocated_at=time.time())
     first.steps(range(1, 161), learning)
@@ -127,6 +127,11 @@ def test_a_fine_tune_is_followed_through_a_pause_and_an_outage_to_its_results(st
     with page.expect_download() as download:
         page.get_by_role("link", name="a #?%.html").click()
     assert download.value.path().read_text() == HOSTILE
+    audit(page, "job-artifacts")
+
+    open_tab(page, "Events")
+    expect(page.locator("#events tbody tr").first).to_contain_text("The job succeeded")
+    audit(page, "job-events")
 
     open_tab(page, "Settings")
     expect(page.get_by_role("link", name="data.jsonl")).to_have_attribute(

@@ -503,8 +503,8 @@ CREATE INDEX ON attempts (cluster_id, priority DESC, job_id) WHERE state = 'wait
 CREATE INDEX ON attempts (project_id, coalesce(released_at, 'infinity')) WHERE gpus > 0 AND started_at IS NOT NULL;
 
 CREATE FUNCTION gpu_hours(attempt attempts, since timestamptz) RETURNS double precision STABLE
-RETURN CASE WHEN attempt.started_at IS NULL THEN 0 ELSE attempt.gpus / 3600.0 * greatest(0,
-    extract(epoch FROM coalesce(attempt.released_at, now()) - greatest(attempt.started_at, since))) END;
+RETURN CASE WHEN attempt.started_at IS NULL THEN 0 ELSE attempt.gpus * greatest(0,
+    date_part('epoch', coalesce(attempt.released_at, now()) - greatest(attempt.started_at, since))) / 3600 END;
 
 CREATE FUNCTION gpu_hours_this_month(project text) RETURNS double precision STABLE
 RETURN (SELECT coalesce(sum(gpu_hours(a, date_trunc('month', now(), 'UTC'))), 0) FROM attempts a

@@ -103,14 +103,16 @@ CREATE FUNCTION today() RETURNS date STABLE RETURN (now() AT TIME ZONE 'UTC')::d
 CREATE FUNCTION gpu_price(cluster text, on_day date) RETURNS double precision STABLE
 RETURN (SELECT price FROM gpu_prices WHERE cluster_id = cluster AND day <= on_day ORDER BY day DESC LIMIT 1);
 
--- Each allocation's time, split at midnight in UTC.
+-- Allocations' time, split at midnight in UTC. Days are counted in floats: numeric and time zones cost several times as much.
 CREATE FUNCTION gpu_days(since timestamptz)
 RETURNS TABLE (project_id text, day date, user_id text, cluster_id text, gpu_hours double precision) STABLE
 BEGIN ATOMIC
-    SELECT a.project_id, (midnight AT TIME ZONE 'UTC')::date, a.user_id, a.cluster_id, gpus / 3600.0
-        * extract(epoch FROM least(until, midnight + interval '24 hours') - greatest(started_at, midnight))
-    FROM attempts a, coalesce(released_at, now()) AS until,
-        generate_series(date_trunc('day', greatest(started_at, since), 'UTC'), until, interval '24 hours') AS midnight
-    WHERE gpus > 0 AND started_at IS NOT NULL AND coalesce(released_at, 'infinity') > since
-        AND until > greatest(started_at, midnight);
+    SELECT project_id, date '1970-01-01' + days, user_id, cluster_id, sum(gpus * date_part('epoch',
+        least(until, to_timestamp((days + 1) * 86400::float8)) - greatest(started_at, to_timestamp(days * 86400::float8)))) / 3600
+    FROM (SELECT a.project_id, a.user_id, a.cluster_id, gpus, started_at, coalesce(released_at, now()) AS until,
+                 generate_series(floor(date_part('epoch', greatest(started_at, since)) / 86400)::int,
+                                 floor(date_part('epoch', coalesce(released_at, now())) / 86400)::int) AS days
+          FROM attempts a WHERE gpus > 0 AND started_at IS NOT NULL AND coalesce(released_at, 'infinity') > since) split
+    WHERE until > greatest(started_at, to_timestamp(days * 86400::float8))
+    GROUP BY project_id, days, user_id, cluster_id;
 END;

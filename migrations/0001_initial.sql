@@ -46,6 +46,8 @@ CREATE TABLE clusters (
     tunnel_url   text,
     -- The admin's reason, while nothing new may be submitted.
     maintenance  text,
+    -- Why its worker is turned away, while that speaks another version of the protocol.
+    refusal      text,
     lease_holder text,
     last_seen_at timestamptz,
     created_at   timestamptz NOT NULL DEFAULT now()
@@ -84,6 +86,8 @@ CREATE INDEX ON blobs (object_key);
 CREATE TABLE garbage (
     object_key   text PRIMARY KEY,
     multipart_id text,
+    -- Its write may have been cut off, leaving parts that are no object.
+    unfinished   boolean NOT NULL DEFAULT false,
     due_at       timestamptz NOT NULL DEFAULT now()
 );
 

@@ -101,9 +101,14 @@ CREATE TABLE password_guesses (
 
 -- What all API processes and `tuneryd admin` share.
 CREATE TABLE instance (
-    is_the_one  boolean PRIMARY KEY DEFAULT true CHECK (is_the_one),
-    signing_key text NOT NULL,
-    public_url  text NOT NULL
+    is_the_one   boolean PRIMARY KEY DEFAULT true CHECK (is_the_one),
+    -- Says whose a backup is. A replacement keeps it, and a copy gets another.
+    id           text NOT NULL DEFAULT gen_random_uuid(),
+    -- Both are noted in object storage too, which is how a copy of the database knows that it is one.
+    storage_id   text NOT NULL DEFAULT gen_random_uuid(),
+    storage_turn bigint NOT NULL DEFAULT 0,
+    signing_key  text NOT NULL,
+    public_url   text NOT NULL
 );
 
 -- Tokens that were replaced, and work until their worker has been given the new one.

@@ -47,6 +47,14 @@ UNION ALL SELECT blob_id FROM job_inputs UNION ALL SELECT blob_id FROM checkpoin
 UNION ALL SELECT blob_id FROM artifacts UNION ALL SELECT blob_id FROM model_files
 UNION ALL SELECT blob_id FROM snapshot_blobs;
 
+-- Every object that is needed: what a backup copies, and what is never removed.
+CREATE VIEW object_uses AS
+SELECT object_key, bytes, sha256 FROM blobs
+UNION ALL SELECT part.object_key, part.bytes, NULL FROM uploads u, LATERAL (
+        SELECT object_key, bytes FROM upload_parts WHERE upload_id = u.id
+        UNION ALL SELECT u.object_key, u.bytes WHERE u.object_key IS NOT NULL AND u.multipart_id IS NULL) part
+    WHERE u.status = 'pending' OR EXISTS (SELECT FROM files WHERE id = u.file_id AND status = 'uploaded' AND blob_id IS NULL);
+
 -- What is deleted stops counting at once. A pack counts before any snapshot names it, and an upload from its start.
 CREATE FUNCTION stored_bytes(project text) RETURNS bigint STABLE
 RETURN (SELECT coalesce(sum(bytes), 0) FROM (

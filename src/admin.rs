@@ -4,6 +4,7 @@ use anyhow::Context;
 use clap::{Args, Subcommand};
 use tunery_protocol::{secret::Secret, site::Priority};
 use tunery_service::{
+    Database,
     access::DEFAULT_PROJECT,
     audit::Actor,
     clusters::{ClusterChanges, NewCluster},
@@ -12,6 +13,7 @@ use tunery_service::{
 
 use crate::{
     admin_access::{self, AccessAction},
+    backup::{self, BackupAction},
     cli::{DatabaseOptions, require_long},
     console,
 };
@@ -21,7 +23,15 @@ pub struct Options {
     #[command(flatten)]
     database: DatabaseOptions,
     #[command(subcommand)]
-    action: Action,
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    #[command(flatten)]
+    Manage(Action),
+    #[command(flatten)]
+    Backup(Box<BackupAction>),
 }
 
 #[derive(Subcommand)]
@@ -116,14 +126,20 @@ pub fn name_of<T: serde::de::DeserializeOwned>(text: &str) -> Result<T, serde_js
 }
 
 pub async fn run(options: Options) -> anyhow::Result<()> {
-    let database = options.database.open().await?;
+    match options.command {
+        Command::Manage(action) => manage(options.database.open().await?, action).await,
+        Command::Backup(action) => backup::run(&options.database, *action).await,
+    }
+}
+
+async fn manage(database: Database, action: Action) -> anyhow::Result<()> {
     let project_id = async |name: &str| {
         let found = database.find_project(name).await;
         found
             .map(|project| project.id)
             .context("the first start of `tuneryd serve` creates the project `default`")
     };
-    match options.action {
+    match action {
         Action::CreateProject { name } => {
             project_id(DEFAULT_PROJECT).await?;
             console::print(database.create_project(Actor::Operator, &name).await?.id)?;

@@ -33,7 +33,7 @@ pub enum Command {
     Doctor(Box<DoctorOptions>),
     /// Bring the database's schema up to date.
     Migrate(DatabaseOptions),
-    /// Manage projects, users, keys and clusters.
+    /// Manage projects, users, keys, clusters and backups.
     Admin(admin::Options),
     /// Build the Python runtime now rather than for the first job, and print where uv is.
     Install(InstallOptions),

@@ -3,11 +3,12 @@
 use std::{
     fs::{self, File},
     io::Write,
-    os::unix::fs::OpenOptionsExt,
+    os::unix::fs::{DirBuilderExt, OpenOptionsExt},
     path::{Path, PathBuf},
 };
 
 use tunery_protocol::secret::Secret;
+use url::Url;
 
 pub fn default_data_dir() -> PathBuf {
     default_dir("/var/lib", "XDG_DATA_HOME", ".local/share")
@@ -20,6 +21,27 @@ pub fn default_cache_dir() -> PathBuf {
 /// For a cluster that `up` runs.
 pub fn work_dir(data_dir: &Path, cluster: &str) -> PathBuf {
     data_dir.join("clusters").join(cluster)
+}
+
+/// `data_dir` is absolute.
+pub fn objects_url(data_dir: &Path) -> Url {
+    Url::from_directory_path(data_dir.join("objects")).expect("an absolute path has an address")
+}
+
+pub fn secret_key_file(data_dir: &Path) -> PathBuf {
+    data_dir.join("secret.key")
+}
+
+/// Held by whoever runs the folder's database. `None` if that is another process.
+pub fn lock_data_dir(data_dir: &Path) -> std::io::Result<Option<File>> {
+    let lock = File::create(data_dir.join("up.lock"))?;
+    Ok(lock.try_lock().is_ok().then_some(lock))
+}
+
+/// Gives its real path.
+pub fn create_private(folder: &Path) -> std::io::Result<PathBuf> {
+    fs::DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    folder.canonicalize()
 }
 
 /// Root's home is closed to the account that PostgreSQL runs as, so root gets the system's folders.

@@ -2,6 +2,7 @@
 
 mod admin;
 mod admin_access;
+mod backup;
 mod bounds;
 mod cli;
 mod console;

@@ -1,9 +1,7 @@
 //! `tuneryd up`: database, API and workers in one process, stopped in the reverse order.
 
 use std::{
-    fs::{DirBuilder, File},
     net::{Ipv4Addr, Ipv6Addr, SocketAddr},
-    os::unix::fs::DirBuilderExt,
     path::{Path, PathBuf},
 };
 
@@ -20,20 +18,19 @@ use crate::{cli::UpOptions, console::say, demo, folders, listening::Door, postgr
 pub async fn run(mut options: UpOptions) -> anyhow::Result<()> {
     let stop = serve::stop_signal(&options.serve)?;
     let data_dir = &options.serve.database.data_dir;
-    let created =
-        DirBuilder::new().recursive(true).mode(0o700).create(data_dir).and_then(|()| data_dir.canonicalize());
-    let data_dir = created.with_context(|| {
+    let data_dir = folders::create_private(data_dir).with_context(|| {
         format!("cannot create {}; choose another --data-dir or TUNERY_DATA_DIR", data_dir.display())
     })?;
-    let lock = File::create(data_dir.join("up.lock"))?;
-    lock.try_lock().ok().with_context(|| format!("another `tuneryd up` is using {}", data_dir.display()))?;
+    let _lock = folders::lock_data_dir(&data_dir)?.with_context(|| {
+        format!("another `tuneryd up` is using {}, or a backup or restore is", data_dir.display())
+    })?;
     let door = serve::listen(&options.serve).await?;
 
     let serve = &mut options.serve;
-    serve.storage_url = serve.storage_url.take().or(Url::from_directory_path(data_dir.join("objects")).ok());
+    serve.storage_url.get_or_insert(folders::objects_url(&data_dir));
     serve.scratch_dir.get_or_insert(data_dir.join("scratch"));
     if serve.secret_key.is_none() {
-        serve.secret_key = Some(folders::lasting_secret(&data_dir.join("secret.key"))?);
+        serve.secret_key = Some(folders::lasting_secret(&folders::secret_key_file(&data_dir))?);
     }
     if let Some(url) = &options.serve.database.database_url {
         return run_on(url, &options, &data_dir, door, &stop).await;

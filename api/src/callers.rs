@@ -6,7 +6,7 @@ use axum::{
     extract::{FromRequestParts, RawPathParams},
     http::{header, request::Parts},
 };
-use tunery_protocol::worker::WORKER_HEADER;
+use tunery_protocol::worker::{WORKER_HEADER, version};
 use tunery_service::{
     Error, Service,
     access::{Caller, Identity, Person, Role, request::bearer, sessions::Device},
@@ -146,7 +146,11 @@ impl FromRequestParts<Service> for ClusterWorker {
     type Rejection = ApiError;
 
     async fn from_request_parts(parts: &mut Parts, service: &Service) -> Result<Self> {
-        let id = parts.headers.get(WORKER_HEADER).and_then(|id| id.to_str().ok()).unwrap_or_default();
-        Ok(Self(service.database.authenticate_worker(&bearer(&parts.headers)?, id).await?))
+        let header = |name: &str| parts.headers.get(name).and_then(|value| value.to_str().ok());
+        let id = header(WORKER_HEADER).unwrap_or_default();
+        let protocol = header(version::HEADER).map_or(version::FIRST, |text| text.parse().unwrap_or(0));
+        let worker = service.database.authenticate_worker(&bearer(&parts.headers)?, id).await?;
+        service.database.require_compatible(&worker, protocol).await?;
+        Ok(Self(worker))
     }
 }

@@ -25,6 +25,7 @@ pub struct Command {
     pub outputs: Vec<SlurmWord>,
     pub env: BTreeMap<String, String>,
     pub has_secrets: bool,
+    #[serde(default, deserialize_with = "Distribution::with_any_fields")]
     pub distribution: Option<Distribution>,
     pub stall_minutes: Option<u32>,
 }
@@ -53,6 +54,19 @@ pub struct Distribution {
     pub r#type: DistributionType,
     /// One for each GPU unless given, and at least one.
     pub processes_per_node: Option<u32>,
+}
+
+impl Distribution {
+    /// A user's unknown field is a mistake. A newer service's is not.
+    fn with_any_fields<'de, D: serde::Deserializer<'de>>(input: D) -> Result<Option<Self>, D::Error> {
+        #[derive(Deserialize)]
+        struct Known {
+            r#type: DistributionType,
+            processes_per_node: Option<u32>,
+        }
+        let known = Option::<Known>::deserialize(input)?;
+        Ok(known.map(|Known { r#type, processes_per_node }| Self { r#type, processes_per_node }))
+    }
 }
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize, ToSchema)]

@@ -17,6 +17,17 @@ use crate::{
 /// The name is `FOLDER.HOST`: hashes of its work folder's path and of its host's name.
 pub const WORKER_HEADER: &str = "tunery-worker";
 
+/// Which workers a service works with. Both sides ignore fields that they do not know, so an optional field
+/// needs no new version unless ignoring it would change what is trained. A new variant or route does.
+pub mod version {
+    /// In every request of a worker. Without it, the version is the first.
+    pub const HEADER: &str = "tunery-protocol";
+    pub const FIRST: u32 = 1;
+    pub const CURRENT: u32 = 1;
+    /// The oldest that the service still serves: at least that of the release before.
+    pub const OLDEST: u32 = 1;
+}
+
 /// A worker's connection, upgraded to HTTP/2 in which the service asks and the worker answers.
 pub mod tunnel {
     pub const PROTOCOL: &str = "tunery-tunnel";
@@ -37,6 +48,8 @@ pub const LIVE_LOG_BYTES: u64 = 4 << 20;
 /// Error codes that a worker acts on.
 pub mod codes {
     pub const LEASE_HELD: &str = "lease_held";
+    /// One side needs an upgrade. Until then the worker waits, as it does for a service that is away.
+    pub const INCOMPATIBLE: &str = "worker_incompatible";
     /// The attempt has ended, or the checkpoint was dropped.
     pub const NOT_WANTED: &str = "not_wanted";
     /// The hub or the bucket behind the service failed.

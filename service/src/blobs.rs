@@ -2,14 +2,17 @@
 
 use std::time::Duration;
 
+use anyhow::Context;
 use bytes::Bytes;
-use futures::{Stream, StreamExt, TryStreamExt};
+use futures::Stream;
 use sqlx::{FromRow, PgExecutor};
-use tunery_protocol::content::{Artifact, Content, Hasher, Sha256};
+use tunery_protocol::content::{Artifact, Content, Sha256};
 
-use crate::{ByteStream, Error, Result, Service, Transaction, storage, wire::new_id};
+use crate::{ByteStream, Error, Result, Service, Transaction, wire::new_id};
 
-const LONGEST_WRITE: Duration = Duration::from_secs(7 * 24 * 3600);
+const LONGEST_WRITE: Duration = Duration::from_secs(6 * 24 * 3600);
+/// Well after any write has ended.
+const ABANDONED_AFTER: Duration = Duration::from_secs(7 * 24 * 3600);
 
 #[derive(Clone, Debug, FromRow)]
 pub struct Blob {
@@ -30,12 +33,18 @@ pub struct Download {
     pub body: ByteStream,
 }
 
+pub(crate) const OBJECT_ROOT: &str = "projects";
+
 pub(crate) fn object_prefix(project_id: &str) -> String {
-    format!("projects/{project_id}/")
+    format!("{OBJECT_ROOT}/{project_id}/")
 }
 
-pub(crate) fn new_object_key(project_id: &str) -> String {
-    new_id(&object_prefix(project_id))
+/// A key to write to. It counts as garbage until [`keep_object`], so a crash before then leaks nothing.
+pub(crate) async fn begin_object(db: impl PgExecutor<'_>, project_id: &str) -> Result<String> {
+    let key = new_id(&object_prefix(project_id));
+    let insert = "INSERT INTO garbage (object_key, due_at, unfinished) VALUES ($1, now() + $2, true)";
+    sqlx::query(insert).bind(&key).bind(ABANDONED_AFTER).execute(db).await?;
+    Ok(key)
 }
 
 impl Service {
@@ -51,15 +60,15 @@ impl Service {
         Ok(blob)
     }
 
-    /// The object counts as garbage until [`keep_object`], so a crash before then leaks nothing.
+    /// The object counts as garbage until [`keep_object`].
     pub(crate) async fn store_object(
         &self,
         project_id: &str,
         source: impl Stream<Item = Result<Bytes>>,
     ) -> Result<(String, Content)> {
-        let key = new_object_key(project_id);
-        discard_object(self.db(), &key, LONGEST_WRITE).await?;
-        let content = self.storage.write(&key, source).await?;
+        let key = begin_object(self.db(), project_id).await?;
+        let written = tokio::time::timeout(LONGEST_WRITE, self.storage.write(&key, source)).await;
+        let content = written.context("a write has gone on for days")??;
         Ok((key, content))
     }
 
@@ -92,28 +101,9 @@ impl Service {
         Ok(Blob { object_key: key.to_owned(), ..known })
     }
 
-    /// Streams a blob. If storage returns other bytes than it was given, the stream fails before its last chunk.
     pub(crate) async fn open_blob(&self, blob: &Blob) -> Result<Download> {
-        let expected = blob.clone();
-        let mut hasher = Hasher::default();
-        let chunks = self.storage.read(&blob.object_key, None).await?;
-        let mut whole = blob.content.bytes == 0;
-        let body = chunks.map_ok(Some).chain(futures::stream::iter([Ok(None)])).map(move |chunk| {
-            let damaged = || storage::damaged(&expected.object_key);
-            let Some(chunk) = chunk? else { return if whole { Ok(Bytes::new()) } else { Err(damaged()) } };
-            hasher.update(&chunk);
-            if whole && !chunk.is_empty() {
-                return Err(damaged());
-            }
-            if !whole && hasher.bytes() >= expected.content.bytes {
-                whole = std::mem::take(&mut hasher).finish() == expected.content;
-                if !whole {
-                    return Err(damaged());
-                }
-            }
-            Ok(chunk)
-        });
-        Ok(Download { content: blob.content.clone(), body: body.boxed() })
+        let body = self.storage.read_verified(&blob.object_key, &blob.content).await?;
+        Ok(Download { content: blob.content.clone(), body })
     }
 
     pub(crate) async fn find_blob(&self, project_id: &str, sha256: &Sha256) -> Result<Blob> {
@@ -145,11 +135,11 @@ pub(crate) struct StoredFiles {
 }
 
 impl StoredFiles {
-    /// Fails unless every file was uploaded with exactly this hash and size.
+    /// Fails unless every file was uploaded with exactly this hash and size. The janitor then leaves them alone.
     pub async fn verify(tx: &mut Transaction, project_id: &str, files: &[Artifact]) -> Result<Self> {
         let found: Vec<Option<i64>> = sqlx::query_scalar(
-            "SELECT id FROM unnest($2::text[], $3::bigint[]) WITH ORDINALITY AS f (sha256, bytes, position)
-             LEFT JOIN blobs b ON project_id = $1 AND b.sha256 = f.sha256 AND b.bytes = f.bytes ORDER BY position",
+            "SELECT (SELECT id FROM blobs b WHERE project_id = $1 AND b.sha256 = f.sha256 AND b.bytes = f.bytes FOR KEY SHARE)
+             FROM unnest($2::text[], $3::bigint[]) WITH ORDINALITY AS f (sha256, bytes, position) ORDER BY position",
         )
         .bind(project_id)
         .bind(files.iter().map(|file| file.content.sha256.as_str()).collect::<Vec<_>>())

@@ -4,10 +4,12 @@ pub mod access;
 pub mod attempts;
 pub mod audit;
 mod background;
+pub mod backup;
 pub mod blobs;
 mod changes;
 mod chores;
 pub mod clusters;
+mod custody;
 pub mod environments;
 mod error;
 pub mod files;
@@ -21,6 +23,7 @@ pub mod monitoring;
 pub mod outbound;
 mod project_deletion;
 pub mod quotas;
+mod schema;
 mod scratch;
 mod sealing;
 pub mod secrets;
@@ -47,6 +50,9 @@ pub use tunery_datasets as datasets;
 
 type Transaction = sqlx::Transaction<'static, sqlx::Postgres>;
 
+const CANNOT_CONNECT: &str =
+    "cannot connect to PostgreSQL; check DATABASE_URL and that the server is running";
+
 /// The database alone: enough for migrations and administration.
 #[derive(Clone)]
 pub struct Database(PgPool);
@@ -54,13 +60,18 @@ pub struct Database(PgPool);
 impl Database {
     /// Connects and brings the schema up to date. Several processes may do so at once.
     pub async fn open(url: &Secret) -> anyhow::Result<Self> {
+        let database = Self::connect(url).await?;
+        schema::update(&mut *database.0.acquire().await?).await?;
+        Ok(database)
+    }
+
+    async fn connect(url: &Secret) -> anyhow::Result<Self> {
         let pool = PgPoolOptions::new()
             .max_connections(16)
             .acquire_timeout(std::time::Duration::from_secs(10))
             .connect(url.expose())
             .await
-            .context("cannot connect to PostgreSQL; check DATABASE_URL and that the server is running")?;
-        sqlx::migrate!("../migrations").run(&pool).await.context("cannot migrate the database")?;
+            .context(CANNOT_CONNECT)?;
         Ok(Self(pool))
     }
 }
@@ -99,11 +110,12 @@ impl Service {
             format!("cannot create {}; check TUNERY_SCRATCH_DIR", settings.scratch_dir.display())
         })?;
         let http = outbound::patient_client().build()?;
-        let storage = storage::Storage::open(&settings.storage, &http)
-            .await
-            .context("cannot use TUNERY_STORAGE_URL")?;
+        let storage =
+            storage::Storage::open(&settings.storage).await.context("cannot use TUNERY_STORAGE_URL")?;
+        let access = access::Access::open(&database, &settings.access).await?;
+        custody::take_up(&mut *database.0.acquire().await?, &storage).await?;
         Ok(Self(Arc::new(Parts {
-            access: access::Access::open(&database, &settings.access).await?,
+            access,
             outbound: outbound::Client::new(settings.outbound_allow.clone())?,
             database,
             settings,

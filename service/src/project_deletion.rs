@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use futures::{StreamExt, TryStreamExt};
 use serde_json::json;
 
 use crate::{
@@ -18,7 +17,6 @@ use crate::{
 
 /// How long the request waits for the end before it answers.
 const PATIENCE: Duration = Duration::from_secs(10);
-const REMOVALS_AT_ONCE: usize = 8;
 
 impl Service {
     pub async fn delete_project(
@@ -83,8 +81,9 @@ impl Service {
         if !self.remove_rows(id).await? {
             return Ok(Status::NotYet);
         }
-        self.remove_objects(id).await?;
-        Ok(Status::Done)
+        let garbage = sqlx::query_as("SELECT * FROM garbage WHERE starts_with(object_key, $1)");
+        let garbage = garbage.bind(object_prefix(id)).fetch_all(self.db()).await?;
+        Ok(if self.remove_objects(garbage).await? { Status::Done } else { Status::UntilWoken })
     }
 
     async fn stop_work(&self, project_id: &str) -> Result<()> {
@@ -142,22 +141,5 @@ impl Service {
         }
         self.commit_rerouting(tx).await?;
         Ok(true)
-    }
-
-    /// An object that is not yet due may still be being written, so its row stays and the janitor comes again.
-    async fn remove_objects(&self, project_id: &str) -> Result<()> {
-        let garbage =
-            sqlx::query_as("SELECT object_key, multipart_id FROM garbage WHERE starts_with(object_key, $1)");
-        let garbage: Vec<(String, Option<String>)> =
-            garbage.bind(object_prefix(project_id)).fetch_all(self.db()).await?;
-        let remove = |(key, multipart_id): (String, Option<String>)| async move {
-            self.remove_object(&key, multipart_id.as_deref()).await?;
-            sqlx::query("DELETE FROM garbage WHERE object_key = $1 AND due_at <= now()")
-                .bind(key)
-                .execute(self.db())
-                .await?;
-            Ok(())
-        };
-        futures::stream::iter(garbage).map(remove).buffer_unordered(REMOVALS_AT_ONCE).try_collect().await
     }
 }

@@ -44,6 +44,10 @@ pub fn url_of_running(data_dir: &Path) -> Option<Secret> {
     fs::read_to_string(data_dir.join(URL_FILE)).ok().map(Secret::from)
 }
 
+pub fn exists_in(data_dir: &Path) -> bool {
+    data_dir.join("postgres/data").is_dir()
+}
+
 impl Postgres {
     /// Must be polled by the main thread: the server is told to stop when the thread that started it ends.
     pub async fn start(

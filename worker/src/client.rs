@@ -13,7 +13,7 @@ use tokio_util::io::ReaderStream;
 use tunery_protocol::{
     content::{Content, RelativePath},
     secret::Secret,
-    worker::{Identity, SYNC_SECONDS, SyncRequest, SyncResponse, WORKER_HEADER, codes, tunnel},
+    worker::{Identity, SYNC_SECONDS, SyncRequest, SyncResponse, WORKER_HEADER, codes, tunnel, version},
 };
 use url::Url;
 
@@ -35,6 +35,8 @@ pub enum CallError {
     LeaseHeld(String),
     #[error("{0}")]
     BadToken(String),
+    #[error("{0}")]
+    Incompatible(String),
     #[error("the service refused: {0}")]
     Refused(String),
     #[error("the service is not available: {0:#}")]
@@ -60,6 +62,7 @@ impl Client {
         authorization.set_sensitive(true);
         let mut headers = HeaderMap::from_iter([(AUTHORIZATION, authorization)]);
         headers.insert(WORKER_HEADER, worker_id.parse()?);
+        headers.insert(version::HEADER, version::CURRENT.into());
         // No read timeout: it would count the whole of a long upload. Keepalive finds a dead peer.
         let http = network
             .client_for(&base)?
@@ -216,6 +219,7 @@ async fn send(request: RequestBuilder) -> Result<Response, CallError> {
         Some(codes::OBJECT_DAMAGED) => CallError::Damaged(message),
         Some(codes::SOURCE_FAILED) => CallError::SourceFailed(message),
         Some(codes::LEASE_HELD) => CallError::LeaseHeld(message),
+        Some(codes::INCOMPATIBLE) => CallError::Incompatible(message),
         Some(_) if status == StatusCode::UNAUTHORIZED => CallError::BadToken(message),
         Some(_) if status.is_client_error() && status != StatusCode::REQUEST_TIMEOUT => {
             CallError::Refused(message)

@@ -120,33 +120,41 @@ impl Database {
             json!({"name": name}),
         )
         .await?;
+        self.give_up_work(&id, last_seen_at, "An admin gave its worker up for lost.").await?;
+        self.view_cluster(None, &id).await
+    }
+
+    /// Forgets the cluster's own checkpoints, and ends the attempts that it was given.
+    pub(crate) async fn give_up_work(
+        &self,
+        id: &str,
+        last_seen_at: Option<Timestamp>,
+        why: &str,
+    ) -> Result<()> {
         let jobs: Vec<String> =
             sqlx::query_scalar("SELECT DISTINCT job_id FROM checkpoints WHERE cluster_id = $1")
-                .bind(&id)
+                .bind(id)
                 .fetch_all(&self.0)
                 .await?;
         for job_id in jobs {
             let mut tx = self.0.begin().await?;
-            JobRow::lock(&mut tx, &job_id).await?.forget_copies_on(&mut tx, &id).await?;
+            JobRow::lock(&mut tx, &job_id).await?.forget_copies_on(&mut tx, id).await?;
             tx.commit().await?;
         }
         let live: Vec<(String, Option<Timestamp>)> = sqlx::query_as(
             "SELECT id, started_at FROM attempts WHERE cluster_id = $1 AND state NOT IN ('waiting', 'ended')",
         )
-        .bind(&id)
+        .bind(id)
         .fetch_all(&self.0)
         .await?;
         for (attempt_id, started_at) in live {
             let allocation = started_at
                 .zip(last_seen_at)
                 .map(|(from, to)| Span { from: from.seconds(), to: to.seconds() });
-            let ending = Ending {
-                allocation,
-                ..Ending::because(Outcome::Lost, None, "An admin gave its worker up for lost.")
-            };
-            self.end_attempt(&Worker::stand_in(&id), &attempt_id, ending, None, Duration::ZERO).await?;
+            let ending = Ending { allocation, ..Ending::because(Outcome::Lost, None, why) };
+            self.end_attempt(&Worker::stand_in(id), &attempt_id, ending, None, Duration::ZERO).await?;
         }
-        self.view_cluster(None, &id).await
+        Ok(())
     }
 }
 

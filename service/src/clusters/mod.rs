@@ -38,6 +38,7 @@ pub(crate) struct Cluster {
 #[derive(Debug, FromRow)]
 pub(crate) struct Condition {
     last_seen_at: Option<Timestamp>,
+    refusal: Option<String>,
     pub maintenance: Option<String>,
     #[sqlx(json(nullable))]
     trouble: Option<Trouble>,
@@ -46,6 +47,9 @@ pub(crate) struct Condition {
 /// Each of these gives a sentence for a job that is held up, and includes the one before.
 impl Condition {
     pub fn silence(&self, cluster: &str) -> Option<String> {
+        if let Some(refusal) = &self.refusal {
+            return Some(format!("Waiting for the cluster {cluster}. {refusal}"));
+        }
         self.last_seen_at.is_none_or(|seen| seen.0 + workers::LEASE <= chrono::Utc::now()).then(|| {
             format!("Waiting to hear from the worker of the cluster {cluster}; the operator should check that it runs.")
         })
@@ -68,7 +72,7 @@ impl Condition {
 macro_rules! select_clusters {
     ($rest:literal) => {
         concat!(
-            "SELECT id, name, embedded, own_code, capabilities, last_seen_at, maintenance,
+            "SELECT id, name, embedded, own_code, capabilities, last_seen_at, refusal, maintenance,
                     nullif(inventory->'trouble', 'null') AS trouble
              FROM clusters ",
             $rest

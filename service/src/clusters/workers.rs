@@ -7,10 +7,10 @@ use tunery_protocol::{
     content::Sha256,
     secret::Secret,
     site::{Capabilities, Inventory},
-    worker::{SYNC_SECONDS, codes},
+    worker::{SYNC_SECONDS, codes, version},
 };
 
-use crate::{Database, Error, RefusalKind, Result, text};
+use crate::{Database, Error, RefusalKind, Result, schema::RELEASE, text};
 
 pub(super) const LEASE: Duration = Duration::from_secs(3 * SYNC_SECONDS);
 
@@ -67,6 +67,30 @@ impl Database {
         })
     }
 
+    /// The refusal also goes into the cluster's status, unless another worker is serving it.
+    pub async fn require_compatible(&self, worker: &Worker, protocol: u32) -> Result<()> {
+        let (oldest, current) = (version::OLDEST, version::CURRENT);
+        if (oldest..=current).contains(&protocol) {
+            return Ok(());
+        }
+        let behind = if protocol < oldest { "worker" } else { "service" };
+        let message = format!(
+            "The worker speaks protocol {protocol}, and the service (tuneryd {RELEASE}) takes {oldest} to {current}. \
+             The operator must upgrade the {behind}. Running jobs go on meanwhile."
+        );
+        sqlx::query(
+            "UPDATE clusters SET refusal = $3 WHERE id = $1 AND refusal IS DISTINCT FROM $3
+                 AND (lease_holder IS NULL OR lease_holder = $2 OR last_seen_at < now() - $4)",
+        )
+        .bind(&worker.cluster_id)
+        .bind(&worker.id)
+        .bind(&message)
+        .bind(LEASE)
+        .execute(&self.0)
+        .await?;
+        Err(Error::conflict(codes::INCOMPATIBLE, message))
+    }
+
     /// A worker with another work folder would find no run folders and give running jobs up for lost, so
     /// it takes over only an idle cluster.
     pub(crate) async fn renew_lease(
@@ -75,7 +99,8 @@ impl Database {
         capabilities: Option<&Capabilities>,
     ) -> Result<()> {
         let renewed = sqlx::query(
-            "UPDATE clusters SET lease_holder = $2, last_seen_at = now(), capabilities = coalesce($3, capabilities)
+            "UPDATE clusters SET lease_holder = $2, last_seen_at = now(), refusal = NULL,
+                 capabilities = coalesce($3, capabilities)
              WHERE id = $1 AND (lease_holder IS NULL OR lease_holder = $2 OR last_seen_at < now() - $4 AND (
                  split_part(lease_holder, '.', 1) = split_part($2, '.', 1)
                  OR NOT EXISTS (SELECT FROM attempts WHERE cluster_id = $1 AND state NOT IN ('waiting', 'ended')

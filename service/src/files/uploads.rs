@@ -13,7 +13,7 @@ use super::{File, FileInfo, Purpose, Source, origin::Origin};
 use crate::{
     Error, Result, Service, Transaction,
     access::Caller,
-    blobs::{keep_object, new_object_key},
+    blobs::{begin_object, keep_object},
     limits::storage::{Room, require_within_quota},
     wire::{Timestamp, new_id, object_tag},
 };
@@ -157,12 +157,15 @@ impl Service {
             return Err(Error::invalid_value("part_bytes", "S3 takes up to 10,000 parts of 5 MiB to 5 GiB"));
         }
         Room::of(self.db(), &caller.project_id).await?.admit(new.bytes)?;
-        let key = new.direct.then(|| new_object_key(&caller.project_id));
+        let key = if new.direct { Some(begin_object(self.db(), &caller.project_id).await?) } else { None };
         let multipart_id = match &key {
             Some(key) => Some(self.storage.begin_direct_upload(key).await?),
             None => None,
         };
         let (id, mut tx) = (new_id("upload_"), self.db().begin().await?);
+        if let Some(key) = &key {
+            keep_object(&mut tx, key).await?;
+        }
         sqlx::query(
             "INSERT INTO uploads (id, project_id, filename, purpose, bytes, status, object_key, multipart_id,
                                   part_bytes, file_expires_after, expires_at)

@@ -177,7 +177,7 @@ macro_rules! select_jobs {
     ($rest:literal) => {
         concat!(
             "SELECT j.*, a.detail AS attempt_detail, a.state AS attempt_state, a.not_before > now() AS backing_off,
-                    c.name AS cluster, c.last_seen_at, c.maintenance, nullif(c.inventory->'trouble', 'null') AS trouble,
+                    c.name AS cluster, c.last_seen_at, c.refusal, c.maintenance, nullif(c.inventory->'trouble', 'null') AS trouble,
                     (SELECT coalesce(sum(gpu_hours(own, '-infinity')), 0) FROM attempts own WHERE job_id = j.id) AS gpu_hours,
                     (SELECT coalesce(jsonb_agg(i ORDER BY position), '[]') FROM job_integrations i WHERE job_id = j.id) AS integrations,
                     CASE WHEN a.state = 'waiting' THEN (

@@ -36,8 +36,8 @@ pub fn connect(url: &Url, instance_credentials: bool) -> anyhow::Result<Storage>
             let folder = url.to_file_path().ok().with_context(|| format!("{url} is not an absolute path"))?;
             std::fs::create_dir_all(&folder)
                 .with_context(|| format!("cannot create {}", folder.display()))?;
-            let store = LocalFileSystem::new_with_prefix(folder)?.with_fsync(true);
-            return Ok(Storage { store: Arc::new(store), s3, prefix: Path::default() });
+            let store = LocalFileSystem::new_with_prefix(&folder)?.with_fsync(true);
+            return Ok(Storage { store: Arc::new(store), s3, folder: Some(folder), prefix: Path::default() });
         }
         "s3" => {
             require_keys(&["AWS_ACCESS_KEY_ID"])?;
@@ -59,5 +59,5 @@ pub fn connect(url: &Url, instance_credentials: bool) -> anyhow::Result<Storage>
         }
         other => bail!("unknown kind of storage {other}://; use file://, s3://, az:// or gs://"),
     };
-    Ok(Storage { store, s3, prefix: Path::from_url_path(url.path())? })
+    Ok(Storage { store, s3, folder: None, prefix: Path::from_url_path(url.path())? })
 }

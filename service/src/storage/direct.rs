@@ -15,11 +15,16 @@ use url::Url;
 use super::{Storage, ignore_missing};
 use crate::{Error, Result};
 
+/// A signed request without a body. Its address is a credential, so errors leave that out.
+pub async fn send(method: Method, url: Url) -> anyhow::Result<reqwest::Response> {
+    let request = crate::outbound::patient_client().build()?.request(method, url);
+    Ok(request.header("content-length", 0).send().await.map_err(reqwest::Error::without_url)?)
+}
+
 /// object_store has no call for this, but a signed PUT of the bucket's own address is that call.
-pub async fn create_bucket(s3: &AmazonS3, http: &reqwest::Client) -> anyhow::Result<()> {
+pub async fn create_bucket(s3: &AmazonS3) -> anyhow::Result<()> {
     let url = s3.signed_url(Method::PUT, &Path::default(), Duration::from_secs(60)).await?;
-    let response =
-        http.put(url).header("content-length", 0).send().await.map_err(reqwest::Error::without_url)?;
+    let response = send(Method::PUT, url).await?;
     if response.status() != reqwest::StatusCode::CONFLICT {
         let created = response.error_for_status().map_err(reqwest::Error::without_url);
         created.context("the bucket does not exist and could not be created; create it first")?;

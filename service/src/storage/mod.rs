@@ -2,9 +2,10 @@
 
 mod connect;
 mod direct;
+mod leftovers;
 mod writer;
 
-use std::{ops::Range, sync::Arc};
+use std::{ops::Range, path::PathBuf, sync::Arc};
 
 use anyhow::Context;
 use bytes::Bytes;
@@ -26,17 +27,18 @@ const WRITE_CHECK: &str = "write-check";
 pub struct Storage {
     store: Arc<dyn ObjectStore>,
     s3: Option<AmazonS3>,
+    folder: Option<PathBuf>,
     prefix: Path,
 }
 
 impl Storage {
     /// Opens the store and proves that it takes writes, creating an S3 bucket that is missing.
-    pub async fn open(settings: &StorageSettings, http: &reqwest::Client) -> anyhow::Result<Self> {
+    pub async fn open(settings: &StorageSettings) -> anyhow::Result<Self> {
         let storage = connect(&settings.url, settings.instance_credentials)?;
         let probe = async || storage.store.put(&storage.path(WRITE_CHECK), "".into()).await;
         let mut written = probe().await;
         if let (Err(object_store::Error::NotFound { .. }), Some(s3)) = (&written, &storage.s3) {
-            direct::create_bucket(s3, http).await?;
+            direct::create_bucket(s3).await?;
             written = probe().await;
         }
         written
@@ -67,6 +69,63 @@ impl Storage {
             self.store.head(&self.path(WRITE_CHECK)).await?;
         }
         read
+    }
+
+    /// If storage returns other bytes than these, the stream fails before its last chunk.
+    pub async fn read_verified(&self, key: &str, expected: &Content) -> Result<ByteStream> {
+        let chunks = self.read(key, None).await?;
+        let (key, expected, mut hasher) = (key.to_owned(), expected.clone(), Hasher::default());
+        let mut whole = expected.bytes == 0;
+        let body = chunks.map_ok(Some).chain(futures::stream::iter([Ok(None)])).map(move |chunk| {
+            let Some(chunk) = chunk? else {
+                return if whole { Ok(Bytes::new()) } else { Err(damaged(&key)) };
+            };
+            hasher.update(&chunk);
+            if whole && !chunk.is_empty() {
+                return Err(damaged(&key));
+            }
+            if !whole && hasher.bytes() >= expected.bytes {
+                whole = std::mem::take(&mut hasher).finish() == expected;
+                if !whole {
+                    return Err(damaged(&key));
+                }
+            }
+            Ok(chunk)
+        });
+        Ok(body.boxed())
+    }
+
+    pub async fn read_small(&self, key: &str) -> Result<Option<Bytes>> {
+        match self.store.get(&self.path(key)).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            found => Ok(Some(found?.bytes().await?)),
+        }
+    }
+
+    pub async fn write_small(&self, key: &str, bytes: impl Into<Bytes>) -> Result<Content> {
+        self.write(key, futures::stream::iter([Ok(bytes.into())])).await
+    }
+
+    pub async fn size(&self, key: &str) -> Result<Option<u64>> {
+        match self.store.head(&self.path(key)).await {
+            Err(object_store::Error::NotFound { .. }) => Ok(None),
+            found => Ok(Some(found?.size)),
+        }
+    }
+
+    /// The keys of all objects below `folder`, named from there.
+    pub fn keys_below(&self, folder: &str) -> BoxStream<'static, Result<String>> {
+        let folder = self.path(folder);
+        let objects = self.store.list(Some(&folder)).map_err(Error::from);
+        let name = move |object: object_store::ObjectMeta| {
+            object.location.prefix_match(&folder).into_iter().flatten().collect::<Path>().to_string()
+        };
+        objects.map_ok(name).boxed()
+    }
+
+    /// The key of something that it holds, unless it is empty.
+    pub async fn any_key(&self) -> Result<Option<String>> {
+        self.keys_below("").try_filter(|key| std::future::ready(key != WRITE_CHECK)).try_next().await
     }
 
     /// A file below the prefix, if it is still the version that was listed.

@@ -10,7 +10,7 @@ const PARTS_IN_FLIGHT: usize = 2;
 
 /// S3's smallest parts at first, so that many uploads fit in memory at once. Then larger ones, so that
 /// its 10,000 parts reach 200 GB.
-fn part_bytes(parts_sent: u32) -> usize {
+pub fn part_bytes(parts_sent: u32) -> usize {
     if parts_sent < 1000 { 5 << 20 } else { 22 << 20 }
 }
 

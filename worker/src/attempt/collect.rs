@@ -146,10 +146,13 @@ impl Attempt {
 
     /// Moves tokenized data to where later attempts, of this job or another, look for it.
     async fn keep(&self, preparation: &Preparation) -> anyhow::Result<()> {
-        let (kept, made) = (self.prepared_dir(preparation), self.folder.path.join("outputs/data"));
+        let staged = Staged::read(&self.folder).await?.context("the record of what was staged is missing")?;
+        // The worker may have been upgraded since.
+        let kept = self.prepared_by(staged.python.runtime_version(), preparation);
+        let made = self.folder.path.join("outputs/data");
         let is_there = !cache::forget_if_purged(&kept).await?;
         // The data that it read is gone. Training will find that out, and have it prepared again.
-        if is_there || Staged::read(&self.folder).await?.is_some_and(|staged| staged.prepared_dir.is_some()) {
+        if is_there || staged.prepared_dir.is_some() {
             return Ok(());
         }
         let fill = async {

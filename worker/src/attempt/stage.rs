@@ -28,7 +28,8 @@ use crate::{
 const STAGING_PATIENCE: Duration = Duration::from_secs(180);
 const STAGED: &str = "staged.json";
 
-/// The worker's own record of what it staged, written last.
+/// The worker's own record of what it staged, written last. The next release reads it too, so a new field
+/// must be optional.
 #[derive(Serialize, Deserialize)]
 pub struct Staged {
     pub python: Python,
@@ -113,7 +114,7 @@ impl Attempt {
                 .prepared_data(preparation)
                 .await?
                 .is_none()
-                .then(|| purged("Its tokenized data is gone.")),
+                .then(|| purged("Its tokenized data is gone, or was made before an upgrade.")),
             Work::Build { .. } if has_environment => Some(Ending::new(Outcome::Completed)),
             Work::Command { .. } if !has_environment => {
                 Some(purged("Its environment is gone, and is built again."))

@@ -26,8 +26,13 @@ impl Attempt {
         }
     }
 
-    pub(super) fn prepared_dir(&self, preparation: &Preparation) -> PathBuf {
-        self.site().work_dir.join("prepared").join(Sha256::of_json(&(preparation, &*python::VERSION)).short())
+    fn prepared_dir(&self, preparation: &Preparation) -> PathBuf {
+        self.prepared_by(python::VERSION.short(), preparation)
+    }
+
+    /// Another runtime may tokenize differently, so each has its own data.
+    pub(super) fn prepared_by(&self, runtime: &str, preparation: &Preparation) -> PathBuf {
+        self.site().work_dir.join("prepared").join(Sha256::of_json(&(preparation, runtime)).short())
     }
 
     /// Its folder, if the cluster has it whole.

@@ -58,6 +58,11 @@ impl Python {
         })
     }
 
+    /// Of the build that unpacked its sources.
+    pub(crate) fn runtime_version(&self) -> &str {
+        self.sources.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+    }
+
     /// Whether the Python that uv installed has lost files. It and the environment are then built again.
     pub(crate) async fn forget_purged_interpreter(&self, cache: &Cache) -> anyhow::Result<bool> {
         let interpreters = cache.path(uv::INTERPRETERS);

@@ -13,6 +13,7 @@ from harness.browser import audit, tolerate
 from harness.commands import archive
 from harness.lessons import LESSONS
 from harness.stage import Stage
+from harness.tuning import Form
 from harness.waiting import until
 from harness.world import PAINTER, open_world
 from PIL import Image
@@ -69,7 +70,8 @@ def test_a_fine_tune_is_followed_through_a_pause_and_an_outage_to_its_results(st
     job = stage.fine_tune(
         name="Support answers", experiment="tickets", compute={"nodes": 2, "gpus_per_node": 8}
     )
-    stage.attempt(job).end(preflight={"examples": 1200, "steps": 400})
+    spans = [{"text": "Who are you? ", "trained": False}, {"text": "Your assistant.", "trained": True}]
+    stage.attempt(job).end(preflight={"examples": 1200, "steps": 400, "example": {"record": 1, "spans": spans}})
     first = stage.attempt(job)
     first.report("progress", phase="submitted", script=SCRIPT, slurm_job_id="4711")
     first.report("progress", phase="pending", detail="Waiting for two free nodes.", blocked=False)
@@ -120,7 +122,8 @@ def test_a_fine_tune_is_followed_through_a_pause_and_an_outage_to_its_results(st
     open_tab(page, "Checkpoints")
     button(page, "Pin").click()
     expect(button(page, "Unpin")).to_be_visible()
-    assert stage.client.get(f"/v1/jobs/{job}/checkpoints")["data"][0]["pinned"]
+    (checkpoint,) = stage.client.every(f"/v1/jobs/{job}/checkpoints")
+    assert checkpoint["pinned"]
     audit(page, "job-checkpoints")
 
     open_tab(page, "Artifacts")
@@ -138,6 +141,24 @@ def test_a_fine_tune_is_followed_through_a_pause_and_an_outage_to_its_results(st
         "href", re.compile("/datasets/file-")
     )
     audit(page, "job-settings")
+
+    open_tab(page, "Preflight")
+    expect(page.locator("#preflight")).to_contain_text(re.compile(r"Examples\s*1,200"))
+    expect(page.locator("#preflight .tokens mark")).to_have_css("border-bottom-width", "2px")
+    audit(page, "job-preflight")
+
+    clone = page.get_by_role("link", name="Clone").get_attribute("href")
+    open_tab(page, "Checkpoints")
+    page.get_by_role("link", name="Go on from here").click()
+    assert clone in page.url
+    heir = stage.client.job(Form(page).start())
+    original, kept = stage.client.job(job), ["name", "experiment", "compute", "method", "training_file", "seed"]
+    assert [heir[field] for field in kept] == [original[field] for field in kept]
+    assert heir["from_checkpoint"] == checkpoint["id"]
+
+    page.goto(f"/jobs/compare?id={job}&id={heir['id']}")
+    labels = [f"Support answers (…{one[-4:]})" for one in (job, heir["id"])]
+    expect(page.locator("th[data-job]")).to_have_text(labels)
 
 
 def test_a_command_is_edited_fails_and_is_cloned_cancelled_and_deleted(stage, browse):
@@ -170,6 +191,8 @@ def test_a_command_is_edited_fails_and_is_cloned_cancelled_and_deleted(stage, br
         re.compile(r"^line 86\n.*line 99\n99% done$", re.DOTALL)
     )
     audit(page, "job-failed")
+    listed = stage.client.http.get("/jobs").text
+    assert ">KeyError: label<" in listed and "Traceback" not in listed
 
     button(page, "Clone").click()
     button(page.get_by_role("dialog"), "Clone").click()
@@ -262,7 +285,8 @@ def test_pictures_are_shown_from_checkpoints_and_then_beside_the_base_model_s(st
 
 def test_a_classifier_shows_its_scores_and_a_dry_run_its_preflight(stage):
     records = [{"text": f"text {number}", "label": "ab"[number % 2]} for number in range(40)]
-    job = stage.fine_tune(records, method={"type": "text_classification"})
+    job = stage.fine_tune(records, method={"type": "text_classification"}, suffix="topics")
+    assert ">topics</a>" in stage.client.http.get("/jobs").text
     attempt = stage.run(job)
     attempt.steps([1], lambda _: {"full_valid_loss": 0.25, "full_valid_accuracy": 0.925})
     attempt.steps(range(2, 100), lambda _: {"train_loss": 0.5})

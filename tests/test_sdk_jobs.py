@@ -143,6 +143,10 @@ def test_a_jobs_records(sdk, finished):
     _, first, second = finished.attempts()
     assert (first.outcome, second.outcome) == ("suspended", "completed")
     assert "".join(lines.text for lines in finished.logs(attempt=second.number, node=0)).count("step") == 3
+    newest_first = finished.logs(search="STEP 3", order="desc", page_bytes=1)
+    assert [(lines.attempt, lines.text) for lines in newest_first] == [
+        (attempt.number, "step 3 é\n") for attempt in (second, first)
+    ]
     assert finished.ledger().seconds.queued >= 0
     assert finished.events(limit=1).first().type == "message"
     assert json.loads(json.dumps(finished.refresh())) == sdk.request("GET", f"/v1/jobs/{finished.id}")

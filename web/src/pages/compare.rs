@@ -10,7 +10,7 @@ use tunery_service::{
     jobs::{progress::Progress, view::Job},
 };
 
-use super::Routes;
+use super::{Routes, jobs::title};
 use crate::{
     failure::Result,
     filters,
@@ -53,11 +53,6 @@ struct Compared {
 }
 
 impl Compared {
-    fn name(&self) -> &str {
-        let job = self.job.common();
-        job.name.as_deref().unwrap_or(&job.id)
-    }
-
     fn loss(&self) -> Option<f64> {
         ["train_loss", "loss"].iter().find_map(|&name| self.progress.latest.get(name)?.as_f64())
     }
@@ -122,6 +117,17 @@ struct Comparison {
     is_live: bool,
     different: Vec<Setting>,
     same: Vec<Setting>,
+}
+
+impl Comparison {
+    /// A clone has its original's name, so the ends of their ids tell them apart.
+    fn label(&self, one: &Compared) -> String {
+        let (name, id) = (title(&one.job), &one.job.common().id);
+        match self.jobs.iter().filter(|other| title(&other.job) == name).count() {
+            1 => name.into(),
+            _ => format!("{name} (…{})", &id[id.len() - 4..]),
+        }
+    }
 }
 
 async fn compare(reader: Reader, Query(pairs): Query<Vec<(String, String)>>) -> Result<Response> {

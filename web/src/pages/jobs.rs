@@ -5,6 +5,7 @@ use std::collections::HashMap;
 use askama::Template;
 use axum::{extract::Query, response::Response, routing::get};
 use serde::{Deserialize, Deserializer, de::IntoDeserializer};
+use tunery_protocol::site::Priority;
 use tunery_service::{
     jobs::{
         JobStatus,
@@ -24,6 +25,7 @@ use crate::{
 };
 
 const PAGE_SIZE: u32 = 25;
+pub const PRIORITIES: [Priority; 4] = [Priority::Low, Priority::Normal, Priority::High, Priority::Urgent];
 const STATUSES: [JobStatus; 7] = [
     JobStatus::ValidatingFiles,
     JobStatus::Queued,
@@ -90,6 +92,15 @@ struct Jobs {
     page: Page<Job>,
     owners: HashMap<String, String>,
     steps: HashMap<String, LatestStep>,
+}
+
+/// What people know a job by. OpenAI's clients can give only a suffix.
+pub fn title(job: &Job) -> &str {
+    let suffix = match job {
+        Job::FineTune(job) => job.suffix.as_ref(),
+        Job::Command(_) => None,
+    };
+    job.common().name.as_ref().or(suffix).unwrap_or(&job.common().id)
 }
 
 /// What a job works on.

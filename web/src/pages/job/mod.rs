@@ -15,7 +15,6 @@ use axum::{
 };
 use chrono::{TimeDelta, Utc};
 use serde::{Deserialize, Serialize};
-use tunery_protocol::site::Priority;
 use tunery_service::{
     attempts::{Attempt, AttemptState},
     jobs::{
@@ -27,7 +26,11 @@ use tunery_service::{
 };
 
 use self::post_mortem::PostMortem;
-use super::Routes;
+pub use self::post_mortem::cause_of;
+use super::{
+    Routes,
+    jobs::{PRIORITIES, title},
+};
 use crate::{
     failure::Result,
     filters,
@@ -37,7 +40,6 @@ use crate::{
 
 /// How long the page of a job that has ended waits for its last attempt's logs.
 const AFTERMATH: TimeDelta = TimeDelta::minutes(10);
-const PRIORITIES: [Priority; 4] = [Priority::Low, Priority::Normal, Priority::High, Priority::Urgent];
 
 pub fn routes() -> Routes {
     Routes::new().route("/jobs/{id}", get(show))
@@ -152,14 +154,6 @@ struct JobPage<'a> {
 
 fn html(part: impl Template) -> Result<String> {
     Ok(part.render().map_err(anyhow::Error::from)?)
-}
-
-fn title(job: &Job) -> &str {
-    let suffix = match job {
-        Job::FineTune(job) => job.suffix.as_ref(),
-        Job::Command(_) => None,
-    };
-    job.common().name.as_ref().or(suffix).unwrap_or(&job.common().id)
 }
 
 async fn show(reader: Reader, Path(id): Path<String>, Query(choice): Query<Choice>) -> Result<Response> {

@@ -16,7 +16,7 @@ use super::{
     html,
     timeline::Timeline,
 };
-use crate::{failure::Result, filters, reader::Reader};
+use crate::{failure::Result, filters, pages::preflight::Preflight, reader::Reader};
 
 const ATTEMPTS_SHOWN: usize = 6;
 
@@ -69,7 +69,7 @@ pub async fn tab(reader: &Reader, subject: &Subject) -> Result<String> {
 #[template(path = "job/preflight.html")]
 struct PreflightTab<'a> {
     subject: &'a Subject,
-    findings: Option<String>,
+    findings: Option<Preflight>,
     /// A dry run's.
     script: Option<&'a str>,
     slurm_answer: Option<&'a str>,
@@ -80,7 +80,7 @@ pub fn preflight(subject: &Subject) -> Result<String> {
     let text = |pointer| job.preflight.as_ref()?.pointer(pointer)?.as_str().filter(|text| !text.is_empty());
     html(PreflightTab {
         subject,
-        findings: None,
+        findings: Preflight::of(job),
         script: text("/script"),
         slurm_answer: text("/sbatch_test/answer"),
     })

@@ -37,12 +37,17 @@ impl PostMortem {
             .map(|line| as_shown(line).chars().take(LINE_CHARACTERS).collect())
             .collect();
         log_end.reverse();
-        // The last line of a traceback is the one that says what happened.
         let mut account: Vec<_> = error.message.trim_end().lines().map(as_shown).collect();
-        let cause = account.pop().unwrap_or_default();
+        account.pop();
+        let cause = cause_of(&error.message);
         let (heading, remedy) = advice(&error.code);
         Ok(Some(Self { heading, cause, account: account.join("\n"), remedy, log_end: log_end.join("\n") }))
     }
+}
+
+/// The last line of a traceback is the one that says what happened.
+pub fn cause_of(message: &str) -> String {
+    message.trim_end().lines().next_back().map(as_shown).unwrap_or_default()
 }
 
 /// A carriage return draws over its line.

@@ -23,7 +23,7 @@ use tunery_service::{
 };
 
 use self::{draft::Draft, fields::Kind};
-use super::{Routes, preflight::Preflight};
+use super::{Routes, jobs::PRIORITIES, preflight::Preflight};
 use crate::{
     failure::Result,
     filters,
@@ -32,7 +32,6 @@ use crate::{
 };
 
 const DATASETS_LISTED: u32 = 100;
-const PRIORITIES: [Priority; 4] = [Priority::Low, Priority::Normal, Priority::High, Priority::Urgent];
 
 pub fn routes() -> Routes {
     Routes::new().route("/jobs/new", get(form))
@@ -43,6 +42,7 @@ struct Asked {
     file: Option<String>,
     model: Option<String>,
     clone: Option<String>,
+    checkpoint: Option<String>,
     /// The id of a dry run.
     preflight: Option<String>,
     /// As JSON, the hyperparameters on which others' defaults depend.
@@ -82,6 +82,7 @@ async fn form(reader: Reader, Query(asked): Query<Asked>) -> Result<Response> {
     };
     draft.set("training_file", asked.file);
     draft.set("model", asked.model);
+    draft.set("from_checkpoint", asked.checkpoint);
     let (training, validation) = (draft.text("training_file"), draft.text("validation_file"));
 
     // An instance admin is shown clusters that this project may not use.

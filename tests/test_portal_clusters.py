@@ -44,7 +44,7 @@ def test_nodes_are_shown_by_state_in_words_and_follow_the_workers_reports(browse
     report(studio, few)
     fail_health_check(studio, "g4")
     page = browse(studio.viewer, "/clusters")
-    expect(page.get_by_text("19 of 32 GPUs free")).to_be_visible()
+    expect(page.get_by_text("11 of 32 GPUs free")).to_be_visible()
     page.get_by_text("How to attach a cluster").click()
     expect(page.locator("pre", has_text="token_file")).to_contain_text(f'url = "{studio.url}"')
     audit(page, "clusters")
@@ -55,6 +55,7 @@ def test_nodes_are_shown_by_state_in_words_and_follow_the_workers_reports(browse
     expect(cards).to_contain_text(states)
     expect(page.locator("#reasons").get_by_role("row").last).to_have_text("<b>NHC</b>: fan g3")
     expect(page.locator("#unhealthy")).to_contain_text("GPU 1 has a row remap pending")
+    expect(page.locator("#partitions")).to_contain_text("11 of 32")
     assert page.locator("main :is(form, button)").count() == 0
     audit(page, "cluster")
 
@@ -153,5 +154,9 @@ def test_an_admin_registers_shares_and_maintains_a_cluster(browse, studio, world
     expect(page.locator("#figures")).to_contain_text("1 h ago")
     press("Abandon its work", "Abandon its work")
     expect(page.get_by_role("status")).to_contain_text("Its attempts have ended.")
+    page.goto("/clusters")
+    cards = page.locator(".cluster-cards > *")
+    expect(cards.filter(has_text=studio.cluster)).to_contain_text(f"Not granted to {studio.project_name}")
+    expect(cards.filter(has_text=name)).not_to_contain_text("Not granted")
     cluster = world.admin.get(f"/v1/clusters/{name}")
     assert (cluster["status"], cluster["is_default"], cluster["projects"]) == ("offline", True, [studio.project_name])

@@ -15,6 +15,7 @@ from harness.pretend_worker import ending
 from harness.scripted import adapter_files
 from harness.stand_in_replica import StandInReplica
 from harness.studio import Studio
+from harness.waiting import until
 from harness.world import open_world
 
 
@@ -110,6 +111,20 @@ def test_an_adapter_is_imported_given_an_alias_and_rolled_back(browse, studio, t
     expect(page.get_by_text("No aliases yet")).to_be_visible()
 
 
+def test_an_import_that_is_cancelled_leaves_nothing(browse, studio):
+    page = browse(studio.person(), "/models")
+    page.get_by_role("button", name="Import an adapter").click()
+    contents = adapter_files("mine").items()
+    page.get_by_label("Files").set_input_files([{"name": n, "mimeType": "text/plain", "buffer": b} for n, b in contents])
+    uploads = []
+    page.route("**/v1/files", lambda route: uploads.append(route) or len(uploads) > 1 or route.continue_())
+    page.locator("#adapter").get_by_role("button", name="Import").click()
+    until(lambda: page.evaluate("0") or len(uploads) == 2)
+    with page.expect_response(lambda response: response.request.method == "DELETE"):
+        page.get_by_role("button", name="Cancel").click()
+    assert studio.owner.every("/v1/files") == studio.owner.every("/v1/models") == []
+
+
 def test_a_deployment_is_pinned_and_its_replicas_are_followed(browse, studio):
     page = browse(studio.person(), address(studio.model))
     page.get_by_role("button", name="Set up its deployment").click()
@@ -126,6 +141,9 @@ def test_a_deployment_is_pinned_and_its_replicas_are_followed(browse, studio):
         replica.take_over(studio.worker, deployment)
     expect(state).to_have_text("Ready")
     audit(page, "deployment")
+    page.get_by_role("link", name=studio.cluster).click()
+    page.get_by_role("link", name=f"Replica of {TINY}").click()
+    page.wait_for_url(f"**/deployments/{deployment}")
     page.get_by_role("link", name="Deployments").click()
     expect(page.get_by_role("row", name=TINY)).to_contain_text("1 of 1, 1 pinned")
     audit(page, "deployments")

@@ -133,6 +133,24 @@ def test_a_cold_start_is_waited_out_and_a_failure_can_be_tried_again(play, studi
     assert replica.asked[-1]["messages"] == [{"role": "user", "content": "Hello"}]
 
 
+def test_a_refused_setting_is_marked_and_a_refused_text_is_handed_back(play, studio, replica):
+    page = play(studio.serve(studio.model, replica))
+    tolerate(page, 400)
+    replica.refusal = {"message": "Ask for <b>fewer</b>.", "param": "max_tokens"}
+    send(page, "Hello")
+    reaches(page, "failed")
+    expect(page.get_by_label("Most tokens")).to_have_accessible_error_message("Ask for <b>fewer</b>.")
+    expect(page.get_by_label("Message")).to_have_value("")
+
+    replica.refusal = {"message": "It is too long.", "param": "messages"}
+    send(page, "A long story")
+    for side in "Base", "Tuned":
+        expect(answer(page, side)).to_contain_text("It is too long.")
+    expect(page.get_by_label("Message")).to_have_value("A long story")
+    expect(page.get_by_label("Most tokens")).not_to_have_attribute("aria-invalid", "true")
+    assert replica.asked[-1]["messages"] == [{"role": "user", "content": "A long story"}]
+
+
 def test_a_model_without_a_chat_template_completes_text(play, studio, replica, world):
     texts = jsonl({"text": f"Text number {number}."} for number in range(20))
     page = play(studio.serve(studio.tune_on("pretraining", "texts.jsonl", texts), replica))

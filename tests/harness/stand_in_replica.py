@@ -20,16 +20,19 @@ def png(colour):
 
 
 class StandInReplica(Served):
-    """Says "tuned" or "base", waits for `gate`, and repeats the question. `asked` has each request's body."""
+    """Says "tuned" or "base", waits for `gate`, and repeats the question. `asked` has each request's body.
+
+    With a `refusal`, which is an error's fields, it answers 400 instead.
+    """
 
     def __init__(self):
-        self.asked, self.gate, self.dies = [], threading.Event(), False
+        self.asked, self.gate, self.dies, self.refusal = [], threading.Event(), False, None
         self.gate.set()
         replica = self
 
         class Handler(BaseHTTPRequestHandler):
-            def begin(self, content_type):
-                self.send_response(200)
+            def begin(self, content_type, status=200):
+                self.send_response(status)
                 self.send_header("Content-Type", content_type)
                 self.end_headers()
 
@@ -40,6 +43,9 @@ class StandInReplica(Served):
             def do_POST(self):
                 body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
                 replica.asked.append(body)
+                if replica.refusal:
+                    self.begin("application/json", 400)
+                    return self.wfile.write(json.dumps({"error": replica.refusal}).encode())
                 who = "tuned" if "tunery-weights" in self.headers else "base"
                 if not body.get("stream"):
                     self.begin("application/json")

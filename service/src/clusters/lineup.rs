@@ -9,6 +9,8 @@ use crate::{Database, Result, access::Caller, attempts::AttemptState, wire::Time
 pub struct LinedUp {
     /// None for a replica.
     pub job_id: Option<String>,
+    /// None for a job.
+    pub deployment_id: Option<String>,
     /// The job's, or that of a replica's base model.
     pub name: Option<String>,
     pub state: AttemptState,

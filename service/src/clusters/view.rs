@@ -94,13 +94,20 @@ struct Row {
 
 impl From<Row> for ClusterView {
     fn from(row: Row) -> Self {
-        let (Inventory { partitions, mut nodes, .. }, condition) = (row.inventory.0, row.condition);
+        let (Inventory { mut partitions, mut nodes, .. }, condition) = (row.inventory.0, row.condition);
         let capabilities = row.capabilities.map(|json| json.0);
         // With no scheduler, only we know what is in use.
         if let Some(only) =
             nodes.first_mut().filter(|_| capabilities.as_ref().is_some_and(|own| own.shares_gpus))
         {
             only.free_gpus = only.gpus.saturating_sub(row.held_gpus as u32);
+        }
+        // Slurm may offer a node that failed a health check, but no job of ours is given it.
+        for node in nodes.iter_mut().filter(|node| row.excluded_nodes.iter().any(|out| out.name == node.name)) {
+            let withheld = std::mem::take(&mut node.free_gpus);
+            for partition in partitions.iter_mut().filter(|found| node.partitions.contains(&found.name)) {
+                partition.free_gpus = partition.free_gpus.saturating_sub(withheld);
+            }
         }
         Self {
             status: match condition.trouble.as_ref().map(|trouble| trouble.code) {

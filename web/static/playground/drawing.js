@@ -7,8 +7,7 @@ export async function picture(side, question, settings, answer, signal) {
   // Both sides start from the same noise, so that they differ only by their weights.
   question.seed ??= Math.floor(Math.random() * 2 ** 31);
   const body = { prompt: question.text, seed: question.seed, ...settings };
-  const response = await ask(side, "/v1/images/generations", body, answer, signal);
-  const [made] = (await response.json()).data;
+  const [made] = (await ask(side, "/v1/images/generations", body, answer, signal)).data;
   const src = `data:image/png;base64,${made.b64_json}`;
   answer.output.append(
     element("img", { src, alt: `Generated from: ${question.text}` }),

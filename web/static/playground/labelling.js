@@ -17,8 +17,7 @@ function row([label, score]) {
 
 export async function label(side, question, settings, answer, signal) {
   const body = { input: question.picture ?? question.text, ...settings };
-  const response = await ask(side, "/v1/classifications", body, answer, signal);
-  const [found] = (await response.json()).data;
+  const [found] = (await ask(side, "/v1/classifications", body, answer, signal)).data;
   const scores = Object.entries(found.scores).sort(([, one], [, other]) => other - one);
   answer.output.append(
     element("strong", { class: "verdict" }, found.label),

@@ -35,6 +35,8 @@ async function put(side, question) {
   } catch (error) {
     if (stopper.signal.aborted) return answer.stop();
     if (error.param && settings.elements[error.param]) showRefusal(settings, error);
+    // Asking again will not help, so the text is handed back to be changed.
+    else if (error.status === 400 && !field.files) field.value ||= question.text;
     answer.fail(error, () => {
       clearRefusal(settings);
       side.dropLast();

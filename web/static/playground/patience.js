@@ -38,7 +38,7 @@ async function watch(servedBy, signal, report) {
   }
 }
 
-/** The response to a call. Until it begins, `answer` shows why not. */
+/** The response to a call that streams, and otherwise its JSON. Until it begins, `answer` shows why not. */
 export async function ask(side, path, body, answer, signal) {
   const watching = new AbortController();
   // A refusal knows more than the deployment does, such as that the cluster is under maintenance.
@@ -48,7 +48,7 @@ export async function ask(side, path, body, answer, signal) {
   try {
     for (;;) {
       try {
-        return await request("POST", path, { model: side.model, ...body }, { signal });
+        return await (body.stream ? request : call)("POST", path, { model: side.model, ...body }, { signal });
       } catch (error) {
         // A replica that has died is replaced once its worker notices.
         if (error.code === "replica_unreachable" && ++unanswered < MOST_UNANSWERED) continue;

@@ -48,6 +48,11 @@ async fn list(reader: Reader) -> Result<Response> {
     })
 }
 
+/// An instance admin is also shown the clusters that the present project may not use.
+fn is_out_of_reach(cluster: &ClusterView, frame: &Frame) -> bool {
+    cluster.projects.as_ref().is_some_and(|granted| !granted.contains(&frame.project.name))
+}
+
 fn sample_profile(reader: &Reader) -> String {
     let url = reader.service.settings.access.public_url.as_str().trim_end_matches('/');
     format!(

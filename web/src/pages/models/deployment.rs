@@ -34,6 +34,12 @@ struct DeploymentPage {
     logs: Vec<ReplicaLog>,
 }
 
+impl DeploymentPage {
+    fn gpus_each(&self) -> Option<u32> {
+        self.deployment.compute.as_ref()?.gpus_per_node
+    }
+}
+
 pub async fn show(reader: Reader, Path(id): Path<String>) -> Result<Response> {
     let Reader { service, caller, .. } = &reader;
     let deployment = service.get_deployment(caller, &id).await?;

@@ -65,7 +65,7 @@ let refusals = 0;
 
 export function showRefusal(form, error) {
   clearRefusal(form);
-  const content = prose(error.message.replace(/ GET \/v1.*/, ""));
+  const content = prose(error.message.replace(/[.;]? GET \/v1.*/, "."));
   // In another tab, so that what was typed here stays.
   if (["sign_in_again", "session_ended", "missing_api_key"].includes(error.code)) content.push(" ", signInLink({ target: "_blank" }));
   const [field, id] = [fieldFor(form, error.param), `refusal-${++refusals}`];

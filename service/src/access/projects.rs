@@ -67,11 +67,13 @@ impl Database {
             .await?)
     }
 
-    /// The project of a job, file or model, whoever may see it.
+    /// The project of something that has a page, whoever may see it.
     pub async fn project_holding(&self, id: &str) -> Result<Option<String>> {
         let holder = sqlx::query_scalar(
             "SELECT project_id FROM jobs WHERE id = $1 UNION ALL SELECT project_id FROM files WHERE id = $1
-             UNION ALL SELECT project_id FROM models WHERE id = $1 LIMIT 1",
+             UNION ALL SELECT project_id FROM models WHERE id = $1
+             UNION ALL SELECT project_id FROM environments WHERE id = $1
+             UNION ALL SELECT project_id FROM webhook_endpoints WHERE id = $1 LIMIT 1",
         );
         Ok(holder.bind(id).fetch_optional(&self.0).await?)
     }

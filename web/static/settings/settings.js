@@ -15,9 +15,13 @@ for (const type of ["change", "refreshed"]) document.addEventListener(type, foll
 // These come before the fields have their values.
 for (const type of ["reset", "pageshow"]) addEventListener(type, () => setTimeout(followChoices));
 
-on("input", "[data-must-be]", (field) => {
-  field.form.querySelector("button:not([type])").disabled = field.value !== field.dataset.mustBe;
-});
+/** `data-must-be` holds its form back until the field has that value. */
+function holdBack() {
+  for (const field of document.querySelectorAll("[data-must-be]")) {
+    field.form.querySelector("button:not([type])").disabled = field.value !== field.dataset.mustBe;
+  }
+}
+for (const type of ["input", "refreshed"]) document.addEventListener(type, holdBack);
 
 // A session can grow old while the page is open, and the service then gives the key that session's end.
 on("sent", "#key-form", (form, { detail: key }) => {

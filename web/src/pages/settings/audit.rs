@@ -22,12 +22,13 @@ use crate::{
 
 const EVENTS_SHOWN: u32 = 50;
 /// Each is the beginning of some actions' names.
-const TARGETS: [&str; 16] = [
+const TARGETS: [&str; 18] = [
     "api_key",
     "cluster",
     "deployment",
     "environment",
     "file",
+    "instance",
     "invitation",
     "job",
     "member",
@@ -39,6 +40,7 @@ const TARGETS: [&str; 16] = [
     "upload",
     "user",
     "webhook_endpoint",
+    "workspace",
 ];
 
 #[derive(Default, Deserialize)]

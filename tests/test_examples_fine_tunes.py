@@ -131,7 +131,7 @@ def test_locked_down_a_long_run_outlives_a_bad_node_and_a_dead_one_and_is_accoun
 ):
     client, user = service.client, Example(tmp_path, "locked-down-cluster", service.client)
     hub.publish(user.settings("cpu.yaml")["model"], tiny_files)
-    user.python("make_corpus.py")
+    user.python("make_documents.py")
     with (
         accounts.unprivileged() as account,
         cluster.slurm(nodes=4, accounting=True, account=account) as slurm,

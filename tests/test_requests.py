@@ -111,6 +111,14 @@ def test_other_bad_fields_are_named(client, body):
     assert client.get(JOBS)["data"] == []
 
 
+def test_the_parts_of_openais_api_that_are_missing_are_refused(client):
+    with pytest.raises(openai.BadRequestError) as raised:
+        client.upload(LESSONS, purpose="batch")
+    assert raised.value.param == "purpose"
+    for route in ["fine_tuning/checkpoints/ft:a/permissions", "fine_tuning/alpha/graders/run", "responses"]:
+        client.refusal(404, "POST", f"/v1/{route}", json={})
+
+
 def test_defaults_are_echoed_resolved(client, body):
     older_form = {"n_epochs": 2, "batch_size": "auto", "learning_rate_multiplier": 2}
     job = client.openai.fine_tuning.jobs.create(

@@ -7,7 +7,8 @@ from typing import Any, Mapping
 from tunery import config
 from tunery._api.clusters import Clusters
 from tunery._api.environments import Environments
-from tunery._api.files import Files, Uploads
+from tunery._api.files import Files
+from tunery._api.uploads import Uploads
 from tunery._api.inference import Inference
 from tunery._api.jobs import FineTuning, Jobs
 from tunery._api.members import Invitations, Members

@@ -61,10 +61,6 @@ def run(client, command, files=None, status="succeeded", **request):
     return client.wait(start(client, command, files, **request), status)["id"]
 
 
-def start_counter(client, **request):
-    return start(client, "python count.py", {"count.py": COUNTER}, **request)
-
-
 def until_logged(client, job_id, text):
     until(lambda: client.log(job_id), lambda log: text in log)
 

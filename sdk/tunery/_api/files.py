@@ -1,4 +1,4 @@
-"""Files, and uploads in parts."""
+"""Files, their reports and their records."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tunery import types
 from tunery._api import Routes
+from tunery._api.uploads import Uploads
 from tunery._http import Route
 from tunery._local import AnyPath
 from tunery._paging import Pager, Paging
@@ -22,9 +23,6 @@ if TYPE_CHECKING:
     from typing_extensions import Unpack
 
     from tunery import params
-
-# Joining the parts of a direct upload can take S3 minutes.
-COMPLETION_SECONDS = 600
 
 
 class Files(Routes):
@@ -123,24 +121,3 @@ class Files(Routes):
         with Progress(place.name, file.bytes, self._http.progress) as progress:
             downloads.save(self._http, Route("GET /v1/files/{id}/content", id), place, progress, file)
         return place
-
-
-class Uploads(Routes):
-    """The steps of `files.upload`. Each may be repeated: spare uploads and parts expire unused."""
-
-    def create(self, **fields: Unpack[params.NewUpload]) -> types.Upload:
-        return types.Upload(self._http.call(Route("POST /v1/uploads"), fields, repeatable=True))
-
-    def get(self, id: str) -> types.Upload:
-        return types.Upload(self._http.call(Route("GET /v1/uploads/{id}", id)))
-
-    def add_part(self, id: str, data: bytes) -> types.UploadPart:
-        route = Route("POST /v1/uploads/{id}/parts", id)
-        return types.UploadPart(self._http.call(route, files={"data": data}, repeatable=True))
-
-    def complete(self, id: str, **fields: Unpack[params.UploadCompletion]) -> types.Upload:
-        route = Route("POST /v1/uploads/{id}/complete", id)
-        return types.Upload(self._http.call(route, fields, repeatable=True, read_timeout=COMPLETION_SECONDS))
-
-    def cancel(self, id: str) -> types.Upload:
-        return types.Upload(self._http.call(Route("POST /v1/uploads/{id}/cancel", id), repeatable=True))

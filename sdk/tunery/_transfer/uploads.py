@@ -17,7 +17,7 @@ from tunery.errors import Conflict, NotFound
 
 if TYPE_CHECKING:
     from tunery import params
-    from tunery._api.files import Uploads
+    from tunery._api.uploads import Uploads
 
 PART_BYTES = 16 << 20
 MOST_PARTS = 10_000

@@ -17,13 +17,13 @@ Outside a job these are harmless, so one script runs everywhere. Only the standa
 from __future__ import annotations
 
 import os
-import sys
 from pathlib import Path
-from typing import NoReturn, TypeVar
+from typing import TypeVar
 
-from tunery.job import _events, _process, _signals, _vitals
-from tunery.job._background import BackgroundCheckpoints, background_checkpoints, wait_for_checkpoint
+from tunery.job import _process, _signals, _vitals
+from tunery.job._background import BackgroundCheckpoints, background_checkpoints
 from tunery.job._checkpoints import checkpoint, life_state, resume_dir
+from tunery.job._endings import fail, report_disk_full, suspend
 from tunery.job._events import listening, message
 from tunery.job._files import describe_file
 from tunery.job._process import rank, world_size
@@ -80,26 +80,3 @@ def outputs_dir() -> Path:
     folder = Path(os.environ.get("TUNERY_OUTPUTS_DIR") or default)
     folder.mkdir(exist_ok=True)
     return folder
-
-
-def suspend() -> NoReturn:
-    """End this attempt. The command is run again later, from its newest checkpoint."""
-    wait_for_checkpoint()
-    if node_folder := _process.current().node_folder:
-        _vitals.touch(f"pid-{os.getpid()}")
-        (node_folder / "suspended").touch()
-        _signals.stop_shells()
-    sys.exit(0)
-
-
-def fail(reason: str) -> NoReturn:
-    """Fail the job with a sentence for its owner, shown in place of a traceback."""
-    if node_folder := _process.current().node_folder:
-        (node_folder / f"failure-{rank()}").write_text(_events.storable(reason), encoding="utf-8")
-    print(reason, file=sys.stderr)
-    sys.exit(1)
-
-
-def report_disk_full() -> None:
-    """Say that this process is about to fail for lack of disk space, so that the job is tried again."""
-    _vitals.touch("disk-full")

@@ -7,10 +7,17 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import lru_cache
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Protocol
 
-if TYPE_CHECKING:
-    from tunery.job._checkpoints import Save
+
+class PendingSave(Protocol):
+    """What it takes to wait for a checkpoint."""
+
+    run_folder: Path
+    step: int
+    under_way: Path
+
+    def halt_training(self) -> None: ...
 
 
 @dataclass
@@ -27,7 +34,7 @@ class Process:
     saved_steps: set[int] = field(default_factory=set)
     meetings: int = 0
     #: The background save that was begun last and not yet waited for, and this rank's part in it.
-    in_flight: tuple[Save, Future[None]] | None = None
+    in_flight: tuple[PendingSave, Future[None]] | None = None
 
     def next_meeting(self) -> int:
         """A number that the ranks agree on, since they all meet in the same order."""

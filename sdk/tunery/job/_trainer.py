@@ -11,10 +11,11 @@ from typing import Any
 
 from transformers import TrainerCallback
 
-from tunery import job
-from tunery.job import _ranks
-from tunery.job._checkpoints import MANIFEST
-from tunery.job._process import current, local_rank
+from tunery.job import _ranks, _steps
+from tunery.job._checkpoints import MANIFEST, checkpoint, resume_dir
+from tunery.job._endings import suspend
+from tunery.job._events import message
+from tunery.job._process import current, local_rank, rank
 
 # Logged once, at the end. This `train_loss` is the mean of the whole run.
 SUMMARY = ("train_loss", "train_runtime", "train_samples_per_second", "train_steps_per_second", "total_flos")
@@ -31,14 +32,14 @@ def attach(trainer: Any, checkpoint_every_seconds: float) -> None:
     def train_or_resume(resume_from_checkpoint: Any = None, *more: Any, **options: Any) -> Any:
         if current().has_trained:
             # A job has one row of steps and checkpoints, and the first training has taken it.
-            job.message("Only the first trainer.train() of a script has curves and checkpoints.", "warn")
+            message("Only the first trainer.train() of a script has curves and checkpoints.", "warn")
             trainer.remove_callback(callback)
             return train(resume_from_checkpoint, *more, **options)
         current().has_trained = True
         if trainer.args.save_only_model:
-            job.message("save_only_model is turned off, as a resumed job needs the optimizer.", "warn")
+            message("save_only_model is turned off, as a resumed job needs the optimizer.", "warn")
             trainer.args.save_only_model = False
-        if folder := job.resume_dir():
+        if folder := resume_dir():
             trainer.args.restore_callback_states_from_checkpoint = True
             callback.restore_best(folder, trainer.args)
         return train(str(folder) if folder else resume_from_checkpoint, *more, **options)
@@ -77,13 +78,13 @@ class JobCallback(TrainerCallback):
             if isinstance(value, Real) and key not in (*SUMMARY, "step")
         }
         if set(values) - {"epoch", "num_input_tokens_seen"}:
-            job.log(state.global_step, **{**values, "total_steps": state.max_steps})
+            _steps.log(state.global_step, **{**values, "total_steps": state.max_steps})
 
     def on_prediction_step(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        job.progress()
+        _steps.progress()
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
-        poll = job.poll()
+        poll = _steps.poll()
         self._saved_at = poll.clock if self._saved_at is None else self._saved_at
         self._suspend_wanted = poll.suspend
         self._save_wanted |= poll.suspend or poll.checkpoint
@@ -107,7 +108,7 @@ class JobCallback(TrainerCallback):
             shutil.rmtree(saved, ignore_errors=True)
         self._save_wanted, self._saved_at = False, None
         if self._suspend_wanted:
-            job.suspend()
+            suspend()
 
     def _ask_for_save(self, state: Any, control: Any) -> None:
         if self._save_wanted and not control.should_save and not control.should_training_stop:
@@ -120,14 +121,14 @@ def _ends_an_epoch(state: Any) -> bool:
 
 def _commit(saved: Path, args: Any, state: Any) -> None:
     losses = [logs["loss"] for logs in state.log_history if "loss" in logs]
-    with job.checkpoint(state.global_step, metrics={"train_loss": losses[-1]} if losses else None) as folder:
+    with checkpoint(state.global_step, metrics={"train_loss": losses[-1]} if losses else None) as folder:
         sources = {name: saved / name for name in _files(saved)} if local_rank() == 0 else {}
         best = Path(state.best_model_checkpoint or saved)
-        if args.load_best_model_at_end and job.rank() == 0 and best.name != saved.name:
+        if args.load_best_model_at_end and rank() == 0 and best.name != saved.name:
             sources.update({f"{BEST}/{name}": best / name for name in _model_files(best)})
         # A node may not see the files of another. Each is copied by the first rank that sees it.
         seen = _ranks.meet(folder.parents[1], list(sources))
-        for name in set(sources).difference(*seen[: job.rank()]):
+        for name in set(sources).difference(*seen[: rank()]):
             _copy(sources[name], folder / name)
 
 

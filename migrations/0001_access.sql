@@ -1,3 +1,19 @@
+-- For PostgreSQL 15 and later, with no extensions. Ids are made by the service and sort by age.
+
+CREATE TABLE projects (
+    id                        text PRIMARY KEY,
+    name                      text NOT NULL CONSTRAINT project_name_is_unique UNIQUE,
+    max_priority              smallint NOT NULL DEFAULT 3,
+    max_gpus                  integer,
+    gpu_hours_per_month       double precision,
+    -- For these three, null leaves it to the service's setting.
+    requests_per_minute       integer,
+    model_requests_per_minute integer,
+    max_stored_bytes          bigint,
+    deleting                  boolean NOT NULL DEFAULT false,
+    created_at                timestamptz NOT NULL DEFAULT now()
+);
+
 -- Users are disabled, never deleted, so that their jobs and audit events keep a name.
 CREATE TABLE users (
     id                text PRIMARY KEY,
@@ -45,12 +61,24 @@ CREATE TABLE sessions (
 );
 CREATE INDEX ON sessions (user_id);
 
-ALTER TABLE api_keys
-    ADD user_id      text REFERENCES users,
-    ADD expires_at   timestamptz,
-    ADD last_used_at timestamptz,
-    DROP CONSTRAINT api_keys_project_id_fkey,
-    ADD FOREIGN KEY (project_id) REFERENCES projects ON DELETE CASCADE;
+CREATE TABLE api_keys (
+    id                        text PRIMARY KEY,
+    project_id                text NOT NULL REFERENCES projects ON DELETE CASCADE,
+    user_id                   text REFERENCES users,
+    name                      text NOT NULL,
+    role                      text NOT NULL CHECK (role IN ('viewer', 'member', 'owner')),
+    instance_admin            boolean NOT NULL,
+    sha256                    text NOT NULL UNIQUE,
+    hint                      text NOT NULL,
+    -- For these two, null leaves it to the project.
+    requests_per_minute       integer,
+    model_requests_per_minute integer,
+    created_at                timestamptz NOT NULL DEFAULT now(),
+    last_used_at              timestamptz,
+    expires_at                timestamptz,
+    revoked_at                timestamptz
+);
+CREATE INDEX ON api_keys (project_id, id);
 CREATE INDEX ON api_keys (user_id) WHERE user_id IS NOT NULL;
 
 -- The keys that work now, each with no more than its user has now.
@@ -111,22 +139,41 @@ CREATE TABLE instance (
     public_url   text NOT NULL
 );
 
--- Tokens that were replaced, and work until their worker has been given the new one.
-CREATE TABLE retiring_cluster_tokens (
-    sha256     text PRIMARY KEY,
-    cluster_id text NOT NULL REFERENCES clusters ON DELETE CASCADE,
-    expires_at timestamptz NOT NULL
+CREATE TABLE secrets (
+    id         text PRIMARY KEY,
+    project_id text NOT NULL REFERENCES projects ON DELETE CASCADE,
+    name       text NOT NULL,
+    sealed     bytea NOT NULL, -- nonce, then AES-256-GCM ciphertext
+    -- The only hosts that the service may send it to. Without any, it is for the hub and for jobs.
+    hosts      text[] NOT NULL DEFAULT '{}',
+    created_at timestamptz NOT NULL DEFAULT now(),
+    updated_at timestamptz NOT NULL DEFAULT now(),
+    UNIQUE (project_id, name)
 );
 
-CREATE VIEW live_cluster_tokens AS
-SELECT token_sha256 AS sha256, id AS cluster_id FROM clusters
-UNION ALL SELECT sha256, cluster_id FROM retiring_cluster_tokens WHERE expires_at > now();
+-- Who changed what. Nothing here is a foreign key, since an event outlives all that it names.
+CREATE TABLE audit_events (
+    id           text PRIMARY KEY,
+    project_id   text,
+    project_name text,
+    actor        text NOT NULL CHECK (actor IN ('key', 'user', 'operator', 'stranger')),
+    key_id       text,
+    key_name     text,
+    user_id      text,
+    action       text NOT NULL,
+    target_id    text NOT NULL,
+    details      jsonb NOT NULL,
+    request_id   text,
+    address      text,
+    created_at   timestamptz NOT NULL DEFAULT now()
+);
+CREATE INDEX ON audit_events (project_id, id);
+CREATE INDEX ON audit_events (target_id, id);
 
--- `api_key_id` is the id of a key or of a session.
-ALTER TABLE jobs DROP CONSTRAINT jobs_api_key_id_fkey, ADD user_id text REFERENCES users;
--- For lists of jobs. Each ends with the other filters' columns, so that any mix of filters is settled within the index.
-CREATE INDEX ON jobs (project_id, arrival, status, experiment, user_id, cluster_id, kind);
-CREATE INDEX ON jobs (project_id, status, arrival, experiment, user_id, cluster_id, kind);
-CREATE INDEX ON jobs (project_id, cluster_id, arrival, status, experiment, user_id, kind);
-CREATE INDEX ON jobs (project_id, experiment, arrival, status, user_id, cluster_id, kind) WHERE experiment IS NOT NULL;
-CREATE INDEX ON jobs (project_id, user_id, arrival, status, experiment, cluster_id, kind) WHERE user_id IS NOT NULL;
+CREATE FUNCTION refuse_change() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    RAISE EXCEPTION '% is append-only', TG_TABLE_NAME;
+END $$;
+
+CREATE TRIGGER append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON audit_events
+FOR EACH STATEMENT EXECUTE FUNCTION refuse_change();

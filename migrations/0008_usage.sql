@@ -1,59 +1,9 @@
--- Who changed what. Nothing here is a foreign key, since an event outlives all that it names.
-CREATE TABLE audit_events (
-    id           text PRIMARY KEY,
-    project_id   text,
-    project_name text,
-    actor        text NOT NULL CHECK (actor IN ('key', 'user', 'operator', 'stranger')),
-    key_id       text,
-    key_name     text,
-    user_id      text,
-    action       text NOT NULL,
-    target_id    text NOT NULL,
-    details      jsonb NOT NULL,
-    request_id   text,
-    address      text,
-    created_at   timestamptz NOT NULL DEFAULT now()
-);
-CREATE INDEX ON audit_events (project_id, id);
-CREATE INDEX ON audit_events (target_id, id);
-
-CREATE FUNCTION refuse_change() RETURNS trigger LANGUAGE plpgsql AS $$
-BEGIN
-    RAISE EXCEPTION '% is append-only', TG_TABLE_NAME;
-END $$;
-
-CREATE TRIGGER append_only BEFORE UPDATE OR DELETE OR TRUNCATE ON audit_events
-FOR EACH STATEMENT EXECUTE FUNCTION refuse_change();
-
--- Null leaves a key to its project, and a project to the service's setting.
-ALTER TABLE projects ADD requests_per_minute integer, ADD model_requests_per_minute integer, ADD max_stored_bytes bigint;
-ALTER TABLE api_keys ADD requests_per_minute integer, ADD model_requests_per_minute integer;
-
--- How much of each kind a job's attempts have put in job_events: never less than is there.
-CREATE TABLE job_volumes (
-    job_id     text NOT NULL REFERENCES jobs ON DELETE CASCADE,
-    kind       text NOT NULL,
-    bytes      bigint NOT NULL,
-    counted_to bigint NOT NULL,
-    -- The job's events say that some were dropped.
-    told       boolean NOT NULL DEFAULT false,
-    PRIMARY KEY (job_id, kind)
-);
-
 -- Everything that keeps a blob from the janitor.
 CREATE VIEW blob_uses AS
 SELECT blob_id FROM files UNION ALL SELECT records_blob_id FROM files UNION ALL SELECT images_blob_id FROM files
 UNION ALL SELECT blob_id FROM job_inputs UNION ALL SELECT blob_id FROM checkpoint_files
 UNION ALL SELECT blob_id FROM artifacts UNION ALL SELECT blob_id FROM model_files
 UNION ALL SELECT blob_id FROM snapshot_blobs;
-
--- Every object that is needed: what a backup copies, and what is never removed.
-CREATE VIEW object_uses AS
-SELECT object_key, bytes, sha256 FROM blobs
-UNION ALL SELECT part.object_key, part.bytes, NULL FROM uploads u, LATERAL (
-        SELECT object_key, bytes FROM upload_parts WHERE upload_id = u.id
-        UNION ALL SELECT u.object_key, u.bytes WHERE u.object_key IS NOT NULL AND u.multipart_id IS NULL) part
-    WHERE u.status = 'pending' OR EXISTS (SELECT FROM files WHERE id = u.file_id AND status = 'uploaded' AND blob_id IS NULL);
 
 -- What is deleted stops counting at once. A pack counts before any snapshot names it, and an upload from its start.
 CREATE FUNCTION stored_bytes(project text) RETURNS bigint STABLE
@@ -100,11 +50,6 @@ CREATE TABLE deleted_projects (
     id   text PRIMARY KEY,
     name text NOT NULL
 );
-
-ALTER TABLE projects ADD deleting boolean NOT NULL DEFAULT false;
--- The most trained tokens that it has reported, so that a repeated step counts once.
-ALTER TABLE jobs ADD counted_tokens bigint NOT NULL DEFAULT 0;
-ALTER TABLE attempts ADD user_id text;
 
 CREATE FUNCTION today() RETURNS date STABLE RETURN (now() AT TIME ZONE 'UTC')::date;
 

@@ -1,16 +1,3 @@
--- The only hosts that the service may send it to. Without any, it is for the hub and for jobs.
-ALTER TABLE secrets ADD COLUMN hosts text[] NOT NULL DEFAULT '{}';
-
--- The `last_seen_at` of the silence that has been announced.
-ALTER TABLE clusters ADD COLUMN announced_silence timestamptz;
-
-CREATE TABLE announced_budgets (
-    project_id text NOT NULL REFERENCES projects ON DELETE CASCADE,
-    month      timestamptz NOT NULL,
-    gpu_hours  double precision NOT NULL,
-    PRIMARY KEY (project_id, month, gpu_hours)
-);
-
 CREATE TABLE webhook_endpoints (
     id                  text PRIMARY KEY,
     project_id          text NOT NULL REFERENCES projects ON DELETE CASCADE,
@@ -49,6 +36,13 @@ CREATE TABLE webhook_deliveries (
 CREATE INDEX ON webhook_deliveries (endpoint_id, id);
 CREATE INDEX ON webhook_deliveries (endpoint_id, due_at) WHERE due_at IS NOT NULL;
 CREATE INDEX ON webhook_deliveries (updated_at);
+
+CREATE TABLE announced_budgets (
+    project_id text NOT NULL REFERENCES projects ON DELETE CASCADE,
+    month      timestamptz NOT NULL,
+    gpu_hours  double precision NOT NULL,
+    PRIMARY KEY (project_id, month, gpu_hours)
+);
 
 -- An MLflow server that a job's record is copied to, and how far that has come.
 CREATE TABLE job_integrations (

@@ -21,38 +21,8 @@ RENEWED = {"instance", "audit_events", "garbage", "_sqlx_migrations"}
 AWKWARD = 'tab\t, line\n, back\\slash, \\N, \\., "é😀"'
 
 
-def looks(held):
-    """Routes whose answers stay the same for as long as nobody changes anything."""
-    job, project = f"/v1/jobs/{held.finished_job}", f"/v1/projects/{held.project}"
-    return [
-        *(f"/v1/files/{held.file}/{part}" for part in ["content", "report", "records"]),
-        *(
-            f"{job}{part}"
-            for part in ["", "/attempts", "/metrics", "/checkpoints", f"/artifacts/{held.artifact}"]
-        ),
-        f"/v1/jobs/{held.running_job}/logs",
-        f"/v1/jobs/{held.paused_job}/artifacts",
-        f"/v1/workspaces/{held.workspace}/snapshots/latest/files",
-        f"/v1/models/{held.model}",
-        f"/v1/model_aliases/{held.alias}",
-        f"/v1/environments/{held.environment}",
-        f"/v1/webhook_endpoints/{held.endpoint}/deliveries",
-        f"{project}/members",
-        f"{project}/invitations",
-        "/v1/files",
-        "/v1/secrets",
-    ]
-
-
 def as_holder(url, caller):
     return Caller(httpx2.Client(base_url=url, trust_env=False, timeout=60), **caller.headers)
-
-
-def answers(url, held):
-    owner = as_holder(url, held.keys["owner"])
-    responses = {route: owner.request("GET", route) for route in looks(held)}
-    assert [route for route, response in responses.items() if not response.is_success] == []
-    return {route: response.content for route, response in responses.items()}
 
 
 @pytest.fixture(scope="module")
@@ -61,19 +31,7 @@ def original(tmp_path_factory, postgres, s3):
     folder = tmp_path_factory.mktemp("original")
     with open_world(folder, postgres, s3) as world:
         held, service = Holdings(world), world.service
-        held.worker.store(held.unsent_checkpoint)
-        held.worker.caller.post("/worker/v1/feeds", json=held.log_lines)
-        held.keys["owner"].post(f"/v1/jobs/{held.finished_job}", json={"name": 'back\\slash "é😀"'})
-        assert (
-            held.delivery
-            and held.password
-            and held.invitation
-            and held.deployment
-            and held.part
-            and looks(held)
-        )
-        held.keys["owner"].post(f"/v1/jobs/{held.paused_job}/cancel")
-        seen = answers(service.client.url, held)
+        seen = backups.answers(held.keys["owner"], held.make_everything())
         service.api.stop()
     sql(
         service.database_url, f"UPDATE jobs SET status_detail = $${AWKWARD}$$ WHERE id = '{held.running_job}'"
@@ -118,7 +76,7 @@ def test_everything_comes_back_from_a_bucket_to_a_data_folder_and_back(original,
         assert place.sql(query) == sql(original.service.database_url, query)
 
     with place.serving(original.service.client.key) as admin:
-        assert answers(admin.url, held) == original.seen
+        assert backups.answers(as_holder(admin.url, held.keys["owner"]), original.seen) == original.seen
         owner, worker = as_holder(admin.url, held.keys["owner"]), as_holder(admin.url, held.worker.caller)
         assert as_holder(admin.url, held.person).get("/v1/sessions")["data"]
         # An upload that was half done can be finished, which also takes a new blob's id.

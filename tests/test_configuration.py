@@ -3,7 +3,6 @@
 import os
 import re
 import subprocess
-from functools import cache
 from pathlib import Path
 
 import pytest
@@ -17,18 +16,14 @@ PAGE = (ROOT / "docs/configuration.md").read_text()
 FOLDERS = {"TUNERY_DATA_DIR", "TUNERY_CACHE_DIR"}
 
 
-@cache
 def settings(*command):
     """Each variable of this command and those below it, with its default if it has one."""
-    text = tuneryd.run(*command, "--help").stdout
+    text = "\n".join(tuneryd.help_pages(*command).values())
     found = {}
     for option in re.split(r"^ +(?=--)", text, flags=re.M):
         if variable := re.search(r"\[env: (\w+)", option):
             default = re.search(r"\[default: ([^]]+)\]", option)
             found[variable[1]] = default[1] if default and variable[1] not in FOLDERS else None
-    below = re.search(r"^Commands:\n(.*?)\n\n", text, re.M | re.S)
-    for name in re.findall(r"^  (?!help)([\w-]+)", below[1] if below else "", re.M):
-        found |= settings(*command, name)
     return found
 
 

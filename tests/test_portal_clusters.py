@@ -35,7 +35,12 @@ def report(studio, nodes):
 
 
 def fail_health_check(studio, name):
-    broken = {"name": name, "reason": "GPU 1 has a row remap pending", "exclude_seconds": 3600, "drained": False}
+    broken = {
+        "name": name,
+        "reason": "GPU 1 has a row remap pending",
+        "exclude_seconds": 3600,
+        "drained": False,
+    }
     studio.worker._report(studio.live_attempt, "ending", ending("node_failure", unhealthy_nodes=[broken]))
 
 
@@ -51,7 +56,12 @@ def test_nodes_are_shown_by_state_in_words_and_follow_the_workers_reports(browse
 
     page.get_by_role("link", name=studio.cluster).click()
     cards = page.locator("#node-cards li")
-    states = ["g2 Partly used 3 of 8", "g3 Drained 0 of 8", "g4 Failed a health check 0 of 8", "g10 Free 8 of 8"]
+    states = [
+        "g2 Partly used 3 of 8",
+        "g3 Drained 0 of 8",
+        "g4 Failed a health check 0 of 8",
+        "g10 Free 8 of 8",
+    ]
     expect(cards).to_contain_text(states)
     expect(page.locator("#reasons").get_by_role("row").last).to_have_text("<b>NHC</b>: fan g3")
     expect(page.locator("#unhealthy")).to_contain_text("GPU 1 has a row remap pending")
@@ -93,7 +103,9 @@ def test_the_queue_counts_other_projects_jobs_and_does_not_name_them(studio, wor
 
 
 def test_an_admin_registers_shares_and_maintains_a_cluster(browse, studio, world):
-    page = browse(people.new_user(world.service.client, instance_admin=True), f"/clusters?in_project={studio.project}")
+    page = browse(
+        people.new_user(world.service.client, instance_admin=True), f"/clusters?in_project={studio.project}"
+    )
     tolerate(page, 409)
     name, dialog = world.name, page.get_by_role("dialog")
 
@@ -159,4 +171,8 @@ def test_an_admin_registers_shares_and_maintains_a_cluster(browse, studio, world
     expect(cards.filter(has_text=studio.cluster)).to_contain_text(f"Not granted to {studio.project_name}")
     expect(cards.filter(has_text=name)).not_to_contain_text("Not granted")
     cluster = world.admin.get(f"/v1/clusters/{name}")
-    assert (cluster["status"], cluster["is_default"], cluster["projects"]) == ("offline", True, [studio.project_name])
+    assert (cluster["status"], cluster["is_default"], cluster["projects"]) == (
+        "offline",
+        True,
+        [studio.project_name],
+    )

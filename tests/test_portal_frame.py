@@ -67,7 +67,8 @@ def test_a_stranger_signs_in_and_lands_where_they_were_going(browse, team):
 
 
 @pytest.mark.parametrize(
-    "elsewhere", ["//evil.invalid", "https://evil.invalid/", "/\\evil.invalid", "/.//evil.invalid", "javascript:1"]
+    "elsewhere",
+    ["//evil.invalid", "https://evil.invalid/", "/\\evil.invalid", "/.//evil.invalid", "javascript:1"],
 )
 def test_signing_in_never_leads_to_another_site(site, team, elsewhere):
     ada, address = team.add("member"), f"/sign-in?return_to={quote(elsewhere)}"
@@ -147,7 +148,9 @@ def test_an_expired_access_token_is_renewed_unseen(browse, tmp_path, postgres, s
 def test_the_project_follows_the_switch_the_tab_and_the_link(browse, site, team):
     ada, other, foreign = team.add("member"), Team(site.client), Team(site.client)
     other.add("viewer", ada)
-    ours, theirs = (site.client.with_new_key("member", project_id=one.id).upload(LESSONS) for one in (team, foreign))
+    ours, theirs = (
+        site.client.with_new_key("member", project_id=one.id).upload(LESSONS) for one in (team, foreign)
+    )
     page = browse(ada, "/datasets")
     tolerate(page, 404)
     shows_project(page, team)
@@ -186,7 +189,9 @@ def test_errors_are_pages_for_people_and_json_for_programs(site):
     for address, status in ("/nowhere", 404), ("/v1/files/<script>", 404), ("/v1/files?limit=<script>", 400):
         page = site.client.http.get(address, headers=AS_PAGE)
         assert page.status_code == status and "<h1>" in page.text and "<script>" not in page.text
-        assert "default-src 'none'" in page.headers["content-security-policy"] and page.headers["x-request-id"]
+        assert (
+            "default-src 'none'" in page.headers["content-security-policy"] and page.headers["x-request-id"]
+        )
         site.client.refusal(status, "GET", address)
     with visitor(site.client.url, Authorization="Bearer sk-wrong") as stranger:
         assert stranger.get("/").status_code == 401
@@ -201,7 +206,9 @@ def test_up_prints_a_link_until_an_admin_has_a_password(tmp_path):
         signed_in = browser.post(LINK.search(up.api.output())[0]).json()
         assert signed_in["user"]["instance_admin"] and len(up.client.every("/v1/users")) == 1
         own_page = {"Origin": up.client.url}
-        assert browser.post("/v1/users/me/password", json={"new_password": PASSWORD}, headers=own_page).is_success
+        assert browser.post(
+            "/v1/users/me/password", json={"new_password": PASSWORD}, headers=own_page
+        ).is_success
         up.api.stop()
         up.api.start()
         assert not LINK.search(up.api.output())

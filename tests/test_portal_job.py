@@ -8,6 +8,9 @@ import re
 import time
 
 import pytest
+from PIL import Image
+from playwright.sync_api import expect
+
 from harness import people
 from harness.browser import audit, tolerate
 from harness.commands import archive
@@ -16,8 +19,6 @@ from harness.stage import Stage
 from harness.tuning import Form
 from harness.waiting import until
 from harness.world import PAINTER, open_world
-from PIL import Image
-from playwright.sync_api import expect
 
 HOSTILE = "<img src=x onerror=alert(1)><script>alert(2)</script>"
 SCRIPT = "#!/bin/bash\n#SBATCH --nodes=2\nsrun supervisor"
@@ -71,7 +72,9 @@ def test_a_fine_tune_is_followed_through_a_pause_and_an_outage_to_its_results(st
         name="Support answers", experiment="tickets", compute={"nodes": 2, "gpus_per_node": 8}
     )
     spans = [{"text": "Who are you? ", "trained": False}, {"text": "Your assistant.", "trained": True}]
-    stage.attempt(job).end(preflight={"examples": 1200, "steps": 400, "example": {"record": 1, "spans": spans}})
+    stage.attempt(job).end(
+        preflight={"examples": 1200, "steps": 400, "example": {"record": 1, "spans": spans}}
+    )
     first = stage.attempt(job)
     first.report("progress", phase="submitted", script=SCRIPT, slurm_job_id="4711")
     first.report("progress", phase="pending", detail="Waiting for two free nodes.", blocked=False)
@@ -152,7 +155,10 @@ def test_a_fine_tune_is_followed_through_a_pause_and_an_outage_to_its_results(st
     page.get_by_role("link", name="Go on from here").click()
     assert clone in page.url
     heir = stage.client.job(Form(page).start())
-    original, kept = stage.client.job(job), ["name", "experiment", "compute", "method", "training_file", "seed"]
+    original, kept = (
+        stage.client.job(job),
+        ["name", "experiment", "compute", "method", "training_file", "seed"],
+    )
     assert [heir[field] for field in kept] == [original[field] for field in kept]
     assert heir["from_checkpoint"] == checkpoint["id"]
 

@@ -55,9 +55,10 @@ def test_a_models_page_traces_it_back_to_its_base_and_offers_its_files(browse, s
     audit(page, "model")
     with page.expect_download() as saved:
         page.get_by_role("link", name="weights", exact=True).click()
-    assert saved.value.path().read_bytes() == studio.owner.http.get(
-        f"/v1/jobs/{studio.finished_job}/artifacts/model/weights"
-    ).content
+    assert (
+        saved.value.path().read_bytes()
+        == studio.owner.http.get(f"/v1/jobs/{studio.finished_job}/artifacts/model/weights").content
+    )
 
     steps.get_by_role("link", name=first).click()
     page.get_by_role("link", name="Step 1").click()
@@ -78,14 +79,18 @@ def test_an_adapter_is_imported_given_an_alias_and_rolled_back(browse, studio, t
     tolerate(page, 400, 409)
     expect(page.get_by_text("No tuned models yet")).to_be_visible()
     contents = adapter_files("mine")
-    files = [{"name": name, "mimeType": "text/plain", "buffer": content} for name, content in contents.items()]
+    files = [
+        {"name": name, "mimeType": "text/plain", "buffer": content} for name, content in contents.items()
+    ]
     page.get_by_role("button", name="Import an adapter").click()
     page.get_by_label("Suffix").fill("mine")
     for chosen in files[:1], files:
         page.get_by_label("Files").set_input_files(chosen)
         page.locator("#adapter:not([aria-busy])").get_by_role("button", name="Import").click()
         if chosen is not files:
-            expect(page.get_by_label("Files")).to_have_accessible_error_message(re.compile("is not among them"))
+            expect(page.get_by_label("Files")).to_have_accessible_error_message(
+                re.compile("is not among them")
+            )
     page.wait_for_url(re.compile("/models/ft.*mine"))
     imported = page.get_by_role("heading", level=1).inner_text()
     assert studio.owner.every("/v1/files") == []
@@ -115,7 +120,9 @@ def test_an_import_that_is_cancelled_leaves_nothing(browse, studio):
     page = browse(studio.person(), "/models")
     page.get_by_role("button", name="Import an adapter").click()
     contents = adapter_files("mine").items()
-    page.get_by_label("Files").set_input_files([{"name": n, "mimeType": "text/plain", "buffer": b} for n, b in contents])
+    page.get_by_label("Files").set_input_files(
+        [{"name": n, "mimeType": "text/plain", "buffer": b} for n, b in contents]
+    )
     uploads = []
     page.route("**/v1/files", lambda route: uploads.append(route) or len(uploads) > 1 or route.continue_())
     page.locator("#adapter").get_by_role("button", name="Import").click()
@@ -135,7 +142,9 @@ def test_a_deployment_is_pinned_and_its_replicas_are_followed(browse, studio):
     expect(state).to_have_text("Starting")
 
     deployment = page.url.rpartition("/")[2]
-    studio.worker._report(studio.worker.start(deployment), "ending", ending("error", message="No <b>room</b>."))
+    studio.worker._report(
+        studio.worker.start(deployment), "ending", ending("error", message="No <b>room</b>.")
+    )
     expect(page.locator("#last-error")).to_contain_text("No <b>room</b>.")
     with StandInReplica() as replica:
         replica.take_over(studio.worker, deployment)
@@ -160,7 +169,9 @@ def test_pages_give_every_model_once_even_if_they_were_made_at_one_time(studio, 
     def listed(path):
         page = studio.viewer.http.get(path).text
         following = re.search(r'href="([^"]+)" rel="next"', page)
-        return re.findall('<tr id="([^"]+)"', page) + (listed(html.unescape(following[1])) if following else [])
+        return re.findall('<tr id="([^"]+)"', page) + (
+            listed(html.unescape(following[1])) if following else []
+        )
 
     copies = [f"{studio.model}{number}" for number in range(1, 61)]
     assert sorted(listed("/models")) == sorted([studio.model, *copies])

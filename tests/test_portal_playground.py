@@ -91,11 +91,19 @@ def test_base_and_tuned_stream_side_by_side_and_each_keeps_its_own_conversation(
     send(page, "Go on")
     reaches(page, "done", "Tuned")
     *_, last = replica.asked
-    assert (len(replica.asked), last["model"], last["temperature"], last["max_tokens"]) == (5, studio.model, 0.5, 40)
+    assert (len(replica.asked), last["model"], last["temperature"], last["max_tokens"]) == (
+        5,
+        studio.model,
+        0.5,
+        40,
+    )
     said = ["Be brief.", MARKUP, f"tuned heard {MARKUP}", "And then?", "tuned", "Go on"]
     assert [message["content"] for message in last["messages"]] == said
     [deployment] = studio.owner.every("/v1/deployments")
-    assert {asked["model"] for asked in replica.asked} == {studio.model, f"{TINY}@{deployment['model_revision']}"}
+    assert {asked["model"] for asked in replica.asked} == {
+        studio.model,
+        f"{TINY}@{deployment['model_revision']}",
+    }
 
     page.get_by_role("button", name="Clear").click()
     send(page, "Anew")
@@ -160,7 +168,9 @@ def test_a_model_without_a_chat_template_completes_text(play, studio, replica, w
     for name, tokenizer, mode in ("plain", {}, "completion"), ("chatty", {"chat_template": "…"}, "chat"):
         world.hub.publish(f"org/{name}", {"config.json": b"{}", "model.safetensors": b""})
         listing = world.hub.pages[f"/api/models/org/{name}/revision/main"]
-        listing.body = json.dumps(json.loads(listing.body) | {"config": {"tokenizer_config": tokenizer}}).encode()
+        listing.body = json.dumps(
+            json.loads(listing.body) | {"config": {"tokenizer_config": tokenizer}}
+        ).encode()
         assert f'data-mode="{mode}"' in studio.owner.http.get(address(f"org/{name}")).text
 
 
@@ -185,7 +195,9 @@ def test_a_text_or_a_picture_gets_its_label_and_scores(play, studio, replica):
     assert replica.asked == [{"model": model, "input": "Money back, please", "truncate": False}]
 
     page.goto(address(TINY, mode="label_picture"))
-    page.get_by_label("Picture").set_input_files({"name": "dot.png", "mimeType": "image/png", "buffer": png("red")})
+    page.get_by_label("Picture").set_input_files(
+        {"name": "dot.png", "mimeType": "image/png", "buffer": png("red")}
+    )
     page.get_by_role("button", name="Send").click()
     expect(answer(page, "Base").locator(".verdict")).to_have_text("<b>refund</b>")
     assert replica.asked[-1]["input"] == f"data:image/png;base64,{base64.b64encode(png('red')).decode()}"

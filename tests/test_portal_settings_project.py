@@ -119,7 +119,11 @@ def test_a_webhook_is_made_tested_changed_and_deleted(browse, team):
     press(page, "Turn off")
     expect(page.locator("main")).to_contain_text("This endpoint is off")
     changed = ada.get(f"{ENDPOINTS}/{endpoint['id']}")
-    assert (changed["format"], changed["enabled"], changed["event_types"]) == ("slack", False, ["file.processed"])
+    assert (changed["format"], changed["enabled"], changed["event_types"]) == (
+        "slack",
+        False,
+        ["file.processed"],
+    )
     press(page, "Turn on")
     expect(page.locator("#endpoint .badge")).to_have_text("On")
     follow(page, "Webhooks")
@@ -165,7 +169,11 @@ def test_an_environment_gets_versions_and_shows_why_its_build_failed(browse, wor
     press(page, "Create")
     expect(page.locator("#builds")).to_contain_text("Not built yet")
     first = stage.client.get("/v1/environments/vision")
-    assert (first["requirements"], first["python"], first.get("extra_packages")) == (requirements, "3.12", None)
+    assert (first["requirements"], first["python"], first.get("extra_packages")) == (
+        requirements,
+        "3.12",
+        None,
+    )
 
     build = stage.attempt(stage.command(environment="vision")).start()
     build.log("".join(f"Resolving package {number}\n" for number in range(100)) + f"No solution: {MARKUP}\n")
@@ -210,12 +218,21 @@ def test_an_admin_makes_a_project_limits_it_and_deletes_it(browse, world):
 
     def limits():
         project = admin.get(f"/v1/projects/{name}")
-        return [project[field] for field in ("gpu_hours_per_month", "max_gpus", "max_stored_bytes", "max_priority")]
+        return [
+            project[field]
+            for field in ("gpu_hours_per_month", "max_gpus", "max_stored_bytes", "max_priority")
+        ]
 
     follow(page, "Quotas and storage")
     page.wait_for_url("/settings/limits")
     press(page, "Change the limits")
-    fill(dialog(page), gpu_hours_per_month="1e13", max_gpus="8", max_stored_bytes="0.000001", max_priority="low")
+    fill(
+        dialog(page),
+        gpu_hours_per_month="1e13",
+        max_gpus="8",
+        max_stored_bytes="0.000001",
+        max_priority="low",
+    )
     answer(page, "Save")
     refused(dialog(page), "gpu_hours_per_month", "use a number", kept="1e13")
     audit(page, "settings-change-limits")
@@ -261,7 +278,9 @@ def test_usage_is_charted_broken_down_and_downloaded(browse, world, team):
     press(page, "Try again")
     expect(page.locator(".chart-title")).to_have_text(["GPU-hours", "Trained tokens", "Calls to models"])
     expect(page.locator(".figures dd").first).to_have_text("168")
-    expect(page.locator("#breakdown tbody :is(th, th + td)")).to_have_text([grace.email, "126.00", ada.email, "42.00"])
+    expect(page.locator("#breakdown tbody :is(th, th + td)")).to_have_text(
+        [grace.email, "126.00", ada.email, "42.00"]
+    )
     chart = page.locator(".chart").first
     expect(chart.locator(".chart-plot")).to_have_attribute("aria-label", re.compile("^Chart: GPU-hours, "))
     chart.locator(".chart-plot").press("Home")
@@ -280,7 +299,9 @@ def test_usage_is_charted_broken_down_and_downloaded(browse, world, team):
     expect(page.locator("main")).to_contain_text("Nothing was used in these days")
 
     query = {"by": "project", "start_date": "2024-01-01", "end_date": "2024-01-31"}
-    assert team.name in team.admin.http.get("/settings/usage", params=query).text.partition('id="breakdown"')[2]
+    assert (
+        team.name in team.admin.http.get("/settings/usage", params=query).text.partition('id="breakdown"')[2]
+    )
     assert team.name not in Team(team.admin).add("owner").http.get("/settings/usage", params=query).text
 
 

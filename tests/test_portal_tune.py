@@ -30,7 +30,9 @@ A100 = {"gpus_per_node": 1, "gpu_type": "a100"}
 
 @pytest.fixture(scope="module")
 def site(tmp_path_factory, postgres, s3, hub):
-    hub.publish(PAINTER, {"model_index.json": b"{}", "unet/diffusion_pytorch_model.safetensors": b"never read"})
+    hub.publish(
+        PAINTER, {"model_index.json": b"{}", "unet/diffusion_pytorch_model.safetensors": b"never read"}
+    )
     settings = {
         "HF_ENDPOINT": hub.url,
         "TUNERY_ALLOWED_MODELS": f"tunery-tests/*,{SMOL},{RESNET}",
@@ -72,7 +74,10 @@ def test_a_dataset_brings_its_method_models_and_defaults(site, team, form):
     expect(empty.get_by_role("link", name="Upload a dataset")).to_be_visible()
     audit(empty, "tune-empty")
 
-    chats, pictures = team.upload(LESSONS, f"{MARKUP}.jsonl").id, materials.upload(team, "image_classification")
+    chats, pictures = (
+        team.upload(LESSONS, f"{MARKUP}.jsonl").id,
+        materials.upload(team, "image_classification"),
+    )
     site.worker.train(earlier := team.post(JOBS, **lessons.request(chats))["id"])
     tuned = team.wait(earlier)["fine_tuned_model"]
     tune = form()
@@ -234,7 +239,9 @@ def test_the_three_snippets_make_the_forms_job(team, form, tmp_path):
     file, validation = team.upload(LESSONS).id, team.upload(LESSONS[:1]).id
     tune, shell = form(f"file={file}&model={TINY}"), Shell(tmp_path, team)
     tune.unfold()
-    tune.fill({"Validation set": validation, "Name": AWKWARD, "Experiment": "--", "Suffix": "a\tb", "Seed": "7"})
+    tune.fill(
+        {"Validation set": validation, "Name": AWKWARD, "Experiment": "--", "Suffix": "a\tb", "Seed": "7"}
+    )
     tune.fill({"Steps": "0", "Learning rate": ".0000001", "LoRA alpha": "3", "Quantization": '"nf4"'})
     tune.fill({"Activation checkpointing": "false", "Hold records out for validation": False})
     tune.fill({"Partition": "big", "Nodes": "2", "Priority": "low", "Skip invalid records": True})
@@ -260,7 +267,13 @@ def test_the_three_snippets_make_the_forms_job(team, form, tmp_path):
 
 def test_a_clone_drops_nothing(site, team, form, hub):
     chosen = {
-        **{"n_epochs": 2, "batch_size": 3, "learning_rate": 4e-5, "learning_rate_multiplier": 0.8, "max_steps": 9},
+        **{
+            "n_epochs": 2,
+            "batch_size": 3,
+            "learning_rate": 4e-5,
+            "learning_rate_multiplier": 0.8,
+            "max_steps": 9,
+        },
         **{"warmup_ratio": 0.0, "weight_decay": 0.01, "eval_every_steps": 2, "early_stopping_patience": 3},
         **{"checkpoint_every_steps": 4, "checkpoint_every_seconds": 5, "max_length": 99, "beta": 0.3},
         **{"lora": {"rank": 2, "alpha": 5, "dropout": 0.25}, "quantization": "nf4", "strategy": "ddp"},
@@ -269,9 +282,15 @@ def test_a_clone_drops_nothing(site, team, form, hub):
     compute = {"nodes": 2, "gpus_per_node": 3, "partition": "big", "gpu_type": "a100", "priority": "low"}
     compute |= {"cluster": site.cluster, "cpus_per_node": 5, "memory_gb": 6, "time_limit_minutes": 7}
     file, validation = materials.upload(team, "dpo"), materials.upload(team, "dpo")
-    request = lessons.request(file, chosen, "dpo", validation_file=validation, compute=compute, hold_out=False)
+    request = lessons.request(
+        file, chosen, "dpo", validation_file=validation, compute=compute, hold_out=False
+    )
     request |= {"name": AWKWARD, "experiment": " e ", "suffix": "s", "metadata": {"k": AWKWARD}}
-    request |= {"sample_prompts": [f"\n{AWKWARD}\n", "2"], "merge_weights": True, "skip_invalid_records": True}
+    request |= {
+        "sample_prompts": [f"\n{AWKWARD}\n", "2"],
+        "merge_weights": True,
+        "skip_invalid_records": True,
+    }
     with receiver.Receiver() as mlflow:
         request["integrations"] = [{"type": "mlflow", "mlflow": {"url": mlflow.url}}]
         original = team.post(JOBS, **request)
@@ -287,7 +306,11 @@ def test_a_clone_drops_nothing(site, team, form, hub):
     schemas = DOCUMENT["components"]["schemas"]
     settings = {
         prefix + name
-        for prefix, schema in {"": "NewFineTune", "compute.": "Compute", "hyperparameters.": "HyperparameterChoices"}.items()
+        for prefix, schema in {
+            "": "NewFineTune",
+            "compute.": "Compute",
+            "hyperparameters.": "HyperparameterChoices",
+        }.items()
         for name in schemas[schema]["properties"]
     }
     lacking = {setting for setting in settings if not any(name.startswith(setting) for name in names)}

@@ -5,8 +5,8 @@ import re
 import pytest
 
 from harness import lessons, profiles, sites
-from harness.cluster import unlimited
 from harness.client import Client
+from harness.cluster import unlimited
 from harness.sites import HELD
 from harness.waiting import until
 

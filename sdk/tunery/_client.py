@@ -8,12 +8,12 @@ from tunery import config
 from tunery._api.clusters import Clusters
 from tunery._api.environments import Environments
 from tunery._api.files import Files
-from tunery._api.uploads import Uploads
 from tunery._api.inference import Inference
 from tunery._api.jobs import FineTuning, Jobs
 from tunery._api.members import Invitations, Members
 from tunery._api.models import Deployments, ModelAliases, Models
 from tunery._api.projects import ApiKeys, Projects, Secrets
+from tunery._api.uploads import Uploads
 from tunery._api.usage import AuditEvents, Usage
 from tunery._api.users import Auth, Sessions, Users
 from tunery._api.webhooks import WebhookEndpoints

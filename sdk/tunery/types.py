@@ -234,6 +234,8 @@ class DeployedReplica(Resource):
     gpus: int
     #: That of its attempt.
     id: str
+    #: Whether it is finishing its requests, and takes no more.
+    is_stopping: bool
     nodes: list[str]
     #: Whether it is taking requests.
     ready: bool

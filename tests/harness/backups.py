@@ -111,3 +111,15 @@ def keep(client, content):
 
 def content(client, file_id):
     return client.openai.files.content(file_id).content
+
+
+def answers(caller, routes):
+    """Each route's JSON, or the bytes that it downloads, as text."""
+
+    def answer(route):
+        response = caller.request("GET", route)
+        assert response.is_success, f"{route}: {response.text}"
+        is_json = response.headers["content-type"].startswith("application/json")
+        return response.json() if is_json else response.content.decode()
+
+    return {route: answer(route) for route in routes}

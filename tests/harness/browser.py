@@ -42,13 +42,18 @@ def open_page(chromium, client, signed_in=True):
     context.set_default_timeout(60_000)
     if signed_in and hasattr(client, "session"):
         tokens = {f"tunery_{kind}": client.session[f"{kind}_token"] for kind in ("access", "refresh")}
-        context.add_cookies([{"name": name, "value": value, "url": client.url} for name, value in tokens.items()])
+        context.add_cookies(
+            [{"name": name, "value": value, "url": client.url} for name, value in tokens.items()]
+        )
     elif signed_in:
         context.set_extra_http_headers({"Authorization": f"Bearer {client.key}"})
     page = context.new_page()
     page.errors, page.tolerated = [], []
     page.on("pageerror", lambda error: page.errors.append(error.stack or error.message))
-    page.on("console", lambda said: said.type == "error" and page.errors.append(f"{said.text} {said.location['url']}"))
+    page.on(
+        "console",
+        lambda said: said.type == "error" and page.errors.append(f"{said.text} {said.location['url']}"),
+    )
     return page
 
 
@@ -63,7 +68,12 @@ def browse(chromium):
         return page
 
     yield visit
-    errors = [error for page in pages for error in page.errors if not any(re.search(p, error) for p in page.tolerated)]
+    errors = [
+        error
+        for page in pages
+        for error in page.errors
+        if not any(re.search(p, error) for p in page.tolerated)
+    ]
     for page in pages:
         page.context.close()
     assert not errors, errors

@@ -250,3 +250,28 @@ class Holdings(Staff):
         log = f"/v1/webhook_endpoints/{self.endpoint}/deliveries"
         self._upload("notes.txt", b"notes")
         return until(lambda: self._owner.get(f"{log}?status=succeeded")["first_id"], timeout=60)
+
+    def make_everything(self):
+        """Gives routes whose answers then stay the same, for as long as nobody changes anything."""
+        self.worker.store(self.unsent_checkpoint)
+        self.worker.caller.post("/worker/v1/feeds", json=self.log_lines)
+        job, project = f"/v1/jobs/{self.finished_job}", f"/v1/projects/{self.project}"
+        self._owner.post(job, json={"name": 'back\\slash "é😀"'})
+        assert self.delivery and self.password and self.invitation and self.deployment and self.part
+        self._owner.post(f"/v1/jobs/{self.paused_job}/cancel")
+        return [
+            *(f"/v1/files/{self.file}/{part}" for part in ["content", "report", "records"]),
+            *(job + part for part in ["", "/attempts", "/metrics", "/checkpoints"]),
+            f"{job}/artifacts/{self.artifact}",
+            f"/v1/jobs/{self.running_job}/logs",
+            f"/v1/jobs/{self.paused_job}/artifacts",
+            f"/v1/workspaces/{self.workspace}/snapshots/latest/files",
+            f"/v1/models/{self.model}",
+            f"/v1/model_aliases/{self.alias}",
+            f"/v1/environments/{self.environment}",
+            f"/v1/webhook_endpoints/{self.endpoint}/deliveries",
+            f"{project}/members",
+            f"{project}/invitations",
+            "/v1/files",
+            "/v1/secrets",
+        ]

@@ -69,7 +69,9 @@ class StandInReplica(Served):
         yield chunk(who)
         self.gate.wait()
         if not self.dies:
-            yield chunk(f" heard {body.get('prompt') or body['messages'][-1]['content']}", finish_reason="stop")
+            yield chunk(
+                f" heard {body.get('prompt') or body['messages'][-1]['content']}", finish_reason="stop"
+            )
             yield json.dumps({"choices": [], "usage": {"completion_tokens": 2}})
             yield "[DONE]"
 

@@ -21,7 +21,9 @@ class Studio(Holdings):
         return self._tune(base, **{"training_file": self.file} | fields)
 
     def tune_on(self, method, name, content, base=TINY):
-        return self.tune(base, training_file=self._upload(name, content, "fine-tune"), method={"type": method})
+        return self.tune(
+            base, training_file=self._upload(name, content, "fine-tune"), method={"type": method}
+        )
 
     def serve(self, model, replica):
         replica.take_over(self.worker, self._make("/v1/deployments", model=model, min_replicas=1))

@@ -6,6 +6,7 @@ import secrets
 import signal
 import subprocess
 from contextlib import contextmanager
+from functools import cache
 
 from harness import profiles
 from harness.client import Client
@@ -23,6 +24,16 @@ def environment(**settings):
 def run(*arguments, **settings):
     command = [os.environ["TUNERYD"], *map(str, arguments)]
     return subprocess.run(command, env=environment(**settings), capture_output=True, text=True, timeout=60)
+
+
+@cache
+def help_pages(*command):
+    """The help of this command and of each below it, by their words."""
+    pages = {command: (text := run(*command, "--help").stdout)}
+    below = re.search(r"^Commands:\n(.*?)\n\n", text, re.M | re.S)
+    for name in re.findall(r"^  (?!help)([\w-]+)", below[1] if below else "", re.M):
+        pages |= help_pages(*command, name)
+    return pages
 
 
 class Process:

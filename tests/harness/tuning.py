@@ -33,7 +33,9 @@ class Form:
         return self.page.get_by_role("button", name=name, exact=True)
 
     def unfold(self, opened=True):
-        self.page.locator("details").evaluate_all("(all, open) => all.forEach((one) => (one.open = open))", opened)
+        self.page.locator("details").evaluate_all(
+            "(all, open) => all.forEach((one) => (one.open = open))", opened
+        )
 
     def fill(self, values):
         for label, value in values.items():

@@ -67,16 +67,18 @@ class World:
         return self.server.url.removeprefix("http://")
 
 
+def publish_stand_ins(hub):
+    files = {"config.json": b"{}", "model.safetensors": b"never loaded"}
+    hub.publish(TINY, files)
+    hub.publish(GATED, files, token=HUB_TOKEN, gated=True)
+    hub.publish(PAINTER, {"model_index.json": b"{}", "unet/diffusion_pytorch_model.safetensors": b"nor this"})
+
+
 @contextmanager
 def open_world(folder, postgres, s3, **more):
     no_cookies = CookieJar(DefaultCookiePolicy(allowed_domains=[]))
     with Hub() as hub, receiver.Receiver() as server:
-        files = {"config.json": b"{}", "model.safetensors": b"never loaded"}
-        hub.publish(TINY, files)
-        hub.publish(GATED, files, token=HUB_TOKEN, gated=True)
-        hub.publish(
-            PAINTER, {"model_index.json": b"{}", "unet/diffusion_pytorch_model.safetensors": b"nor this"}
-        )
+        publish_stand_ins(hub)
         settings = {"HF_ENDPOINT": hub.url, "NO_PROXY": "*", "no_proxy": "*", **receiver.SETTINGS, **more}
         settings.setdefault("TUNERY_COLD_START_SECONDS", "10")
         with (

@@ -103,7 +103,8 @@ impl From<Row> for ClusterView {
             only.free_gpus = only.gpus.saturating_sub(row.held_gpus as u32);
         }
         // Slurm may offer a node that failed a health check, but no job of ours is given it.
-        for node in nodes.iter_mut().filter(|node| row.excluded_nodes.iter().any(|out| out.name == node.name)) {
+        for node in nodes.iter_mut().filter(|node| row.excluded_nodes.iter().any(|out| out.name == node.name))
+        {
             let withheld = std::mem::take(&mut node.free_gpus);
             for partition in partitions.iter_mut().filter(|found| node.partitions.contains(&found.name)) {
                 partition.free_gpus = partition.free_gpus.saturating_sub(withheld);

@@ -53,7 +53,8 @@ impl Home {
 }
 
 async fn newest(reader: &Reader, status: Option<JobStatus>, limit: u32) -> tunery_service::Result<Page<Job>> {
-    let (filter, page) = (JobFilter { status, ..JobFilter::default() }, PageQuery { after: None, limit: Some(limit) });
+    let (filter, page) =
+        (JobFilter { status, ..JobFilter::default() }, PageQuery { after: None, limit: Some(limit) });
     reader.service.list_jobs(&reader.caller, &filter, &page).await
 }
 

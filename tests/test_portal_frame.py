@@ -173,7 +173,8 @@ def test_the_project_follows_the_switch_the_tab_and_the_link(browse, site, team)
 def test_another_site_can_neither_change_nor_frame_anything(browse, site, team):
     ada = team.add("owner")
     attack = f"""<iframe src="{ada.url}/"></iframe>
-        <form method="post" enctype="text/plain" action="{ada.url}/v1/api_keys"><input name='{{"name": "' value='"}}'>"""
+        <form method="post" enctype="text/plain" action="{ada.url}/v1/api_keys">
+        <input name='{{"name": "' value='"}}'>"""
     with web.Site() as other:
         other.pages["/"] = web.Page(attack.encode(), headers={"Content-Type": "text/html"})
         page = browse(ada, f"{other.url}/")

@@ -88,7 +88,7 @@ def test_a_fine_tune_is_followed_through_a_pause_and_an_outage_to_its_results(st
     first.steps(range(1, 161), learning)
     expect(line).to_have_attribute("data-points", "160")
     expect(figures).to_contain_text("160 of 400")
-    expect(page.locator("#eta")).to_have_text("About 8 min 0 s left")
+    expect(page.locator("#eta")).to_have_text("About 8 min left")
 
     first.save(150, {"model/adapter": b"early"}, train_loss=0.75)
     button(page, "Pause").click()

@@ -162,7 +162,8 @@ def test_pages_give_every_model_once_even_if_they_were_made_at_one_time(studio, 
     servers.sql(
         world.service.database_url,
         f"""INSERT INTO models (id, project_id, cluster_id, base_model, lora)
-            SELECT id || n, project_id, cluster_id, base_model || jsonb_build_object('name', 'org/base' || n % 2), lora
+            SELECT id || n, project_id, cluster_id,
+                base_model || jsonb_build_object('name', 'org/base' || n % 2), lora
             FROM models, generate_series(1, 60) n WHERE id = '{studio.model}'""",
     )
 

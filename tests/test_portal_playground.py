@@ -124,8 +124,13 @@ def test_a_cold_start_is_waited_out_and_a_failure_can_be_tried_again(play, studi
     studio.worker._report(attempt, "progress", waits)
     expect(answer(page)).to_contain_text("Starting a replica, which can take a few minutes. Slurm waits")
 
-    studio.worker._report(attempt, "ending", ending("error", message="The parrot is resting."))
-    reaches(page, "failed", "Tuned")
+    def has_failed():
+        """A failure between two requests is told to nobody, and the next one starts another replica."""
+        for attempt in studio.worker.live_attempts(deployment):
+            studio.worker._report(attempt, "ending", ending("error", message="The parrot is resting."))
+        return answer(page).get_attribute("data-state") == "failed"
+
+    until(has_failed)
     expect(answer(page)).to_contain_text("The parrot is resting.")
     audit(page, "playground-failed")
 
@@ -194,6 +199,7 @@ def test_a_text_or_a_picture_gets_its_label_and_scores(play, studio, replica):
     expect(answer(page).get_by_role("row")).to_have_text(["<b>refund</b>97.5%", "delivery2.5%"])
     assert replica.asked == [{"model": model, "input": "Money back, please", "truncate": False}]
 
+    studio.serve(TINY, replica, serves="classes")
     page.goto(address(TINY, mode="label_picture"))
     page.get_by_label("Picture").set_input_files(
         {"name": "dot.png", "mimeType": "image/png", "buffer": png("red")}

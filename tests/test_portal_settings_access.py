@@ -94,7 +94,8 @@ def test_an_owner_invites_adds_promotes_and_removes(browse, site, team):
     [invitation] = owner.every(team.invitations)
     assert invitation["expires_at"] - time.time() == pytest.approx(86400, abs=600)
     expect(row(page, invitation["id"])).to_contain_text(email)
-    assert team.roles()[use_link(owner.url, link, password=PASSWORD).id] == "viewer"
+    invited = use_link(owner.url, link, password=PASSWORD)
+    assert team.roles()[invited.id] == "viewer"
 
     withdrawn = owner.post(team.invitations, email=new_email())["id"]
     press(page, "Add a user")

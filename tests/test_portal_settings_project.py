@@ -261,10 +261,13 @@ def test_usage_is_charted_broken_down_and_downloaded(browse, world, team):
     ada, grace = team.add("viewer"), team.add("member")
     page = browse(ada, "/settings/usage")
     expect(page.locator("main")).to_contain_text("Nothing was used in these days")
-    spent = f"""INSERT INTO usage (project_id, day, user_id, cluster_id, model, gpu_hours, trained_tokens, requests)
-        SELECT '{team.id}', date '2024-01-01' + day, who, clusters.id, model, hours * (1 + day % 3), hours * 1e6, calls
+    spent = f"""INSERT INTO usage
+            (project_id, day, user_id, cluster_id, model, gpu_hours, trained_tokens, requests)
+        SELECT '{team.id}', date '2024-01-01' + day, who, clusters.id, model,
+            hours * (1 + day % 3), hours * 1e6, calls
         FROM clusters, generate_series(0, 20) day,
-             (VALUES ('{ada.id}', 1, NULL, 0), ('{grace.id}', 3, $${MARKUP}$$, 100)) use (who, hours, model, calls)
+             (VALUES ('{ada.id}', 1, NULL, 0), ('{grace.id}', 3, $${MARKUP}$$, 100))
+                 use (who, hours, model, calls)
         WHERE name = 'hpc'"""
     servers.sql(world.service.database_url, spent)
 

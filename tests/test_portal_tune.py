@@ -260,7 +260,7 @@ def test_the_three_snippets_make_the_forms_job(team, form, tmp_path):
         before = listed(team)
         program = [sys.executable, "-c"] if language == "Python" else ["sh", "-c"]
         # Followed, a job that no worker runs would never end.
-        shell.run(text.replace("tunery tune", "tunery tune --detach"), program=program)
+        shell.run(text.replace("tunery tune", "python -m tunery tune --detach"), program=program)
         (made,) = set(listed(team)) - set(before)
         assert settings_of(team.job(made)) == settings_of(job), text
 

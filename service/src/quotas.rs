@@ -107,7 +107,7 @@ impl Database {
     ) -> Result<Project> {
         let id = self.find_project(project).await?.id;
         if changes.gpu_hours_per_month.flatten().is_some_and(|hours| !(0.0..=1e12).contains(&hours)) {
-            return Err(Error::invalid_value("gpu_hours_per_month", "use a number, 0 or more"));
+            return Err(Error::invalid_value("gpu_hours_per_month", "use a number from 0 to 1e12"));
         }
         let mut tx = self.0.begin().await?;
         let before = Quota::load(&mut *tx, &id).await?;

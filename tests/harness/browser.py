@@ -14,7 +14,8 @@ WIDTHS = {"wide": {"width": 1360, "height": 860}, "phone": {"width": 390, "heigh
 FLAGS = ["--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1, EXCLUDE localhost"]
 FINDINGS = """async () => (await axe.run({ resultTypes: ["violations"] })).violations
     .filter(({ impact }) => ["serious", "critical"].includes(impact))
-    .flatMap(({ id, nodes }) => nodes.map(({ html, failureSummary }) => `${id}: ${html}: ${failureSummary}`))"""
+    .flatMap(({ id, nodes }) =>
+        nodes.map(({ html, failureSummary }) => `${id}: ${html}: ${failureSummary}`))"""
 PAINTED = "new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(done)))"
 OVERFLOW = "document.documentElement.scrollWidth - document.documentElement.clientWidth"
 
@@ -85,7 +86,7 @@ def tolerate(page, *causes):
 
 
 def audit(page, name):
-    """No serious finding of axe's, and no sideways scrolling. TEST_SCREENSHOTS names a folder for pictures."""
+    """No serious finding of axe's, and no sideways scroll. TEST_SCREENSHOTS names a folder for pictures."""
     if not page.evaluate("'axe' in window"):
         page.evaluate((Path(os.environ["TEST_AXE"]) / "node_modules/axe-core/axe.min.js").read_text())
     for width, theme in ("phone", "light"), ("phone", "dark"), ("wide", "dark"), ("wide", "light"):

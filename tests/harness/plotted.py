@@ -76,7 +76,7 @@ class Run:
 
 
 def point_at_peak(chart):
-    """Moves the mouse to the highest point that a chart's first line is drawn through, and gives its place."""
+    """Moves the mouse to the highest point of a chart's first line, as it is drawn, and gives its place."""
     plot = chart.locator(".chart-plot")
     plot.scroll_into_view_if_needed()
     path = chart.locator(".chart-raw").first.get_attribute("d")

@@ -38,13 +38,12 @@ class PretendWorker:
     def _report(self, attempt, what, body):
         self.caller.post(f"/worker/v1/attempts/{attempt}/{what}", json=body)
 
+    def live_attempts(self, owner):
+        """Of a job or a deployment."""
+        return [one["attempt_id"] for one in self._desired()["assignments"] if one["owner_id"] == owner]
+
     def assigned(self, owner):
-        """The live attempt of a job or a deployment."""
-
-        def found():
-            return [one["attempt_id"] for one in self._desired()["assignments"] if one["owner_id"] == owner]
-
-        return until(found, timeout=60)[0]
+        return until(lambda: self.live_attempts(owner), timeout=60)[0]
 
     def start(self, owner):
         attempt = self.assigned(owner)

@@ -45,11 +45,13 @@ class StandInReplica(Served):
                 replica.asked.append(body)
                 if replica.refusal:
                     self.begin("application/json", 400)
-                    return self.wfile.write(json.dumps({"error": replica.refusal}).encode())
+                    self.wfile.write(json.dumps({"error": replica.refusal}).encode())
+                    return
                 who = "tuned" if "tunery-weights" in self.headers else "base"
                 if not body.get("stream"):
                     self.begin("application/json")
-                    return self.wfile.write(json.dumps({"data": [whole_answer(self.path, who)]}).encode())
+                    self.wfile.write(json.dumps({"data": [whole_answer(self.path, who)]}).encode())
+                    return
                 self.begin("text/event-stream")
                 for frame in replica._frames(body, who):
                     self.wfile.write(f"data: {frame}\n\n".encode())

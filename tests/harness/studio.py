@@ -25,6 +25,6 @@ class Studio(Holdings):
             base, training_file=self._upload(name, content, "fine-tune"), method={"type": method}
         )
 
-    def serve(self, model, replica):
-        replica.take_over(self.worker, self._make("/v1/deployments", model=model, min_replicas=1))
+    def serve(self, model, replica, **fields):
+        replica.take_over(self.worker, self._make("/v1/deployments", model=model, min_replicas=1, **fields))
         return model

@@ -65,12 +65,13 @@ pub fn ago(time: impl Number, _: &dyn Values) -> Result<Safe<String>> {
 /// `2 h 5 min`, of seconds.
 #[filter_fn]
 pub fn duration(seconds: impl Number, _: &dyn Values) -> Result<String> {
-    Ok(match seconds.get().round().max(0.0) as u64 {
-        span @ 0..60 => format!("{span} s"),
-        span @ 60..3600 => format!("{} min {} s", span / 60, span % 60),
-        span @ 3600..86_400 => format!("{} h {} min", span / 3600, span % 3600 / 60),
-        span => format!("{} d {} h", span / 86_400, span % 86_400 / 3600),
-    })
+    let (whole, unit, rest, smaller) = match seconds.get().round().max(0.0) as u64 {
+        span @ 0..60 => (span, "s", 0, ""),
+        span @ 60..3600 => (span / 60, "min", span % 60, "s"),
+        span @ 3600..86_400 => (span / 3600, "h", span % 3600 / 60, "min"),
+        span => (span / 86_400, "d", span % 86_400 / 3600, "h"),
+    };
+    Ok(if rest == 0 { format!("{whole} {unit}") } else { format!("{whole} {unit} {rest} {smaller}") })
 }
 
 /// `1.5 GB`, of bytes.

@@ -42,11 +42,10 @@ on("click", "[popovertarget]", (button) => {
 
 /** A table that is wider than the window must be scrollable by keyboard. */
 function markScrollers() {
-  for (const box of document.querySelectorAll(".scroll")) if (box.scrollWidth > box.clientWidth) box.tabIndex = 0;
+  for (const box of document.querySelectorAll(".scroll")) {
+    if (box.scrollWidth > box.clientWidth) box.tabIndex = 0;
+    else box.removeAttribute("tabindex");
+  }
 }
 new ResizeObserver(markScrollers).observe(document.body);
 document.addEventListener("refreshed", markScrollers);
-
-for (const current of document.querySelectorAll(":is(.bar nav, .tabs) > [aria-current]")) {
-  current.parentElement.scrollLeft = current.offsetLeft - innerWidth / 3;
-}

@@ -40,6 +40,3 @@ function showEnds(within) {
 }
 document.addEventListener("toggle", ({ target }) => showEnds(target), true);
 showEnds(document);
-
-const current = document.querySelector(".side [aria-current]");
-current.parentElement.scrollLeft = current.offsetLeft - innerWidth / 3;

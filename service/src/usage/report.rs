@@ -147,7 +147,7 @@ impl Service {
                  FROM usage
                  UNION ALL
                  SELECT project_id, day, user_id, cluster_id, NULL, gpu_hours, 0, 0, 0, 0, 0, 0
-                 FROM gpu_days($6::date::timestamp AT TIME ZONE 'UTC')
+                 FROM gpu_days($6::date::timestamp AT TIME ZONE 'UTC') WHERE $1::text IS NULL OR project_id = $1
                  UNION ALL
                  SELECT seen.id, d.day, NULL, NULL, NULL, 0, 0, 0, 0, 0, 0, bytes
                  FROM seen, least($7::date, today()) AS last_day,

@@ -12,6 +12,7 @@ use crate::{
     failure::Result,
     filters,
     frame::{Frame, render},
+    pages::jobs::PRIORITIES,
     reader::Reader,
 };
 

@@ -150,8 +150,8 @@ async fn figures(reader: &Reader, choices: &Choices, project: Option<&str>) -> R
         ..UsageQuery::default()
     };
     let Reader { service, caller, .. } = reader;
-    let total = service.list_usage(caller, &query(""), &first(1)).await?.data.pop();
-    let mut rows = service.list_usage(caller, &query(choices.by.name()), &first(ROWS_SHOWN)).await?;
+    let list = async |group_by, rows| service.list_usage(caller, &query(group_by), &first(rows)).await;
+    let (mut total, mut rows) = tokio::try_join!(list("", 1), list(choices.by.name(), ROWS_SHOWN))?;
     // Storage alone gives a row for each day, and one for no user or cluster.
     let is_active = |row: &Usage| row.gpu_hours > 0.0 || row.trained_tokens > 0 || row.requests > 0;
     rows.data.retain(|row| is_active(row) || choices.by == Breakdown::Project);
@@ -159,5 +159,5 @@ async fn figures(reader: &Reader, choices: &Choices, project: Option<&str>) -> R
         Breakdown::Day => rows.data.reverse(),
         _ => rows.data.sort_by(|a, b| b.gpu_hours.total_cmp(&a.gpu_hours).then(b.requests.cmp(&a.requests))),
     }
-    Ok(Figures { total, rows })
+    Ok(Figures { total: total.data.pop(), rows })
 }

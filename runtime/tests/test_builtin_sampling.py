@@ -3,7 +3,7 @@ import json
 import math
 from collections import Counter
 
-import jsonschema
+import jsonschema_rs
 import pytest
 import torch
 
@@ -98,7 +98,7 @@ def test_even_a_random_model_follows_a_schema(backend):
 
     for tokens in answers:
         assert tokens[-1].id in CHAT.stop_ids
-        jsonschema.validate(json.loads(CHAT.decode(ids_of(tokens))), schema)
+        jsonschema_rs.validate(schema, json.loads(CHAT.decode(ids_of(tokens))))
 
 
 @pytest.mark.parametrize(

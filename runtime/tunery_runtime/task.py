@@ -1,11 +1,13 @@
 """How a built-in task starts and ends."""
 
 import errno
+import gc
 import json
 import os
 import sys
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -28,6 +30,19 @@ def forced_precision() -> str | None:
     if precision not in (None, "bf16", "fp32"):
         raise InputError(f"TUNERY_PRECISION is {precision!r}; use bf16 or fp32.")
     return precision
+
+
+@contextmanager
+def importing() -> Iterator[None]:
+    """For torch and its kin. What they make lasts, and searching it for garbage adds a third to the time."""
+    known = len(sys.modules)
+    gc.disable()
+    try:
+        yield
+    finally:
+        if len(sys.modules) > known:
+            gc.freeze()
+        gc.enable()
 
 
 def run(main: Callable[[Task], None]) -> NoReturn:

@@ -3,10 +3,11 @@
 import json
 import re
 import secrets
+from functools import cache
 from pathlib import Path
 
 import httpx2
-import jsonschema
+import jsonschema_rs
 import openai
 
 from harness.waiting import until
@@ -18,21 +19,29 @@ ROUTES = sorted(DOCUMENT["paths"], key=lambda route: route.count("{"))
 FINAL = {"succeeded", "failed", "cancelled"}
 
 
+@cache
 def pattern(route):
     return re.sub(r"{\w+}", "[^/]+", re.sub("{(path|model)}", ".+", route))
+
+
+@cache
+def validator(route=None, method=None):
+    """Of a route's answer, or without one of an error."""
+    schema = {"$ref": "#/components/schemas/ErrorBody"}
+    if route:
+        schema = DOCUMENT["paths"][route][method]["responses"]["200"]["content"]["application/json"]["schema"]
+    return jsonschema_rs.Draft202012Validator({**schema, "components": DOCUMENT["components"]})
 
 
 def check_against_openapi(response):
     if not response.headers.get("content-type", "").startswith("application/json"):
         return
     response.read()
-    method, path = response.request.method.lower(), response.request.url.path
-    schema = {"$ref": "#/components/schemas/ErrorBody"}
     if response.is_success:
-        route = next(route for route in ROUTES if re.fullmatch(pattern(route), path))
-        schema = DOCUMENT["paths"][route][method]["responses"]["200"]["content"]["application/json"]["schema"]
-    validator = jsonschema.Draft202012Validator({**schema, "components": DOCUMENT["components"]})
-    validator.validate(response.json())
+        route = next(route for route in ROUTES if re.fullmatch(pattern(route), response.request.url.path))
+        validator(route, response.request.method.lower()).validate(response.json())
+    else:
+        validator().validate(response.json())
 
 
 def jsonl(records):

@@ -1,8 +1,10 @@
 import asyncio
 
 from tunery import job
-from tunery_runtime.engine import replica
-from tunery_runtime.task import Task, run
+from tunery_runtime.task import Task, importing, run
+
+with importing():
+    from tunery_runtime.engine import replica
 
 
 def main(task: Task) -> None:

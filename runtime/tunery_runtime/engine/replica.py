@@ -13,7 +13,7 @@ from tunery_runtime.engine.server import Ending, Server
 from tunery_runtime.engine.service import Service
 from tunery_runtime.engine.weights import WeightStore
 from tunery_runtime.engine.whole import WholeService
-from tunery_runtime.task import Task
+from tunery_runtime.task import Task, importing
 
 #: Each engine's module and route.
 WHOLE_ENGINES = {
@@ -27,7 +27,9 @@ async def serve(task: Task) -> Ending:
     if task["serves"] in WHOLE_ENGINES:
         module, route = WHOLE_ENGINES[task["serves"]]
         found = hardware.detect()
-        engine = import_module(f"tunery_runtime.engine.{module}").Engine(model_dir, found)
+        with importing():
+            kind = import_module(f"tunery_runtime.engine.{module}").Engine
+        engine = kind(model_dir, found)
         check_device = partial(exit_if_broken, found.device)
         return await listen(task, WholeService(engine, route, task["max_requests"], check_device))
     # vLLM itself has no nf4, and the built-in engine has the very layers that were trained on.
@@ -41,7 +43,8 @@ async def serve(task: Task) -> Ending:
 
 
 async def serve_text(task: Task, backend: LanguageBackend) -> Ending:
-    from tunery_runtime.engine.text.service import TextService
+    with importing():
+        from tunery_runtime.engine.text.service import TextService
 
     service = TextService(backend, Path(task["model_dir"]), task["max_requests"])
     if not task["quantization"]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from tunery_runtime.task import InputError, Task
+from tunery_runtime.task import InputError, Task, importing
 
 if TYPE_CHECKING:
     from tunery_runtime.hardware import Hardware
@@ -39,4 +39,5 @@ def load(task: Task, hardware: "Hardware") -> "Recipe":
 def _module(task: Task, name: str) -> ModuleType:
     if task["method"] not in METHODS:
         raise InputError(f"There is no method {task['method']!r}; use one of: {', '.join(METHODS)}.")
-    return import_module(f"{__name__}.{task['method']}.{name}")
+    with importing():
+        return import_module(f"{__name__}.{task['method']}.{name}")

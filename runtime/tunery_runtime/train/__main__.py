@@ -1,4 +1,6 @@
-from tunery_runtime.task import run
-from tunery_runtime.train.start import main
+from tunery_runtime.task import importing, run
+
+with importing():
+    from tunery_runtime.train.start import main
 
 run(main)

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from tunery_runtime.engine.backend import LanguageBackend
-from tunery_runtime.task import Task
+from tunery_runtime.task import Task, importing
 
 if TYPE_CHECKING:
     from tunery_runtime.hardware import Hardware
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 async def start(model_dir: Path, hardware: "Hardware", task: Task) -> LanguageBackend:
     # Imported late, so that `adapters` can be used without the rest.
-    from tunery_runtime.engine.builtin.backend import Backend
+    with importing():
+        from tunery_runtime.engine.builtin.backend import Backend
 
     return await Backend.start(model_dir, hardware, task["quantization"])

@@ -94,6 +94,7 @@ CREATE TABLE chores (
     failures   integer NOT NULL DEFAULT 0,
     PRIMARY KEY (kind, subject_id)
 );
+CREATE INDEX ON chores (kind, due_at);
 
 CREATE TABLE workspaces (
     id         text PRIMARY KEY,

@@ -63,7 +63,8 @@ CREATE TABLE jobs (
     CHECK ((finished_at IS NOT NULL) = (status IN ('succeeded', 'failed', 'cancelled'))),
     CHECK ((paused_by IS NOT NULL) = (status = 'paused')),
     UNIQUE (project_id, idempotency_key)
-);
+-- Each delivery updates a running job's row. With room on its page, that touches none of the indexes.
+) WITH (fillfactor = 70);
 CREATE INDEX ON jobs (api_key_id, request_sha256);
 CREATE INDEX ON jobs (finished_at) WHERE ephemeral;
 CREATE INDEX ON jobs (result_file_id) WHERE result_file_id IS NOT NULL;
@@ -73,6 +74,8 @@ CREATE INDEX ON jobs (project_id, status, arrival, experiment, user_id, cluster_
 CREATE INDEX ON jobs (project_id, cluster_id, arrival, status, experiment, user_id, kind);
 CREATE INDEX ON jobs (project_id, experiment, arrival, status, user_id, cluster_id, kind) WHERE experiment IS NOT NULL;
 CREATE INDEX ON jobs (project_id, user_id, arrival, status, experiment, cluster_id, kind) WHERE user_id IS NOT NULL;
+CREATE INDEX ON jobs (project_id, kind, arrival, status, experiment, user_id, cluster_id);
+CREATE INDEX ON jobs USING gin (metadata jsonb_path_ops) WITH (fastupdate = off) WHERE metadata IS NOT NULL;
 
 -- What a live job reads. The rows go when it ends, and only then can its files be deleted.
 CREATE TABLE job_inputs (

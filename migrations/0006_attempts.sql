@@ -55,7 +55,8 @@ CREATE TABLE attempts (
     CHECK (state <> 'ended' OR (started_at IS NULL) = (released_at IS NULL)),
     UNIQUE (job_id, number),
     UNIQUE (deployment_id, number)
-);
+-- As for jobs.
+) WITH (fillfactor = 70);
 CREATE UNIQUE INDEX one_live_attempt_per_job ON attempts (job_id) WHERE state <> 'ended';
 CREATE INDEX ON attempts (cluster_id) WHERE state <> 'ended';
 CREATE INDEX ON attempts (cluster_id, priority DESC, job_id) WHERE state = 'waiting';

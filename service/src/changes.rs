@@ -1,24 +1,25 @@
 //! Wake-ups across API processes. They are hints: every waiter also looks again on a timer.
 
 use std::{
-    hash::{DefaultHasher, Hash, Hasher},
-    sync::atomic::{AtomicU64, Ordering},
+    collections::HashMap,
+    sync::{
+        Mutex,
+        atomic::{AtomicU64, Ordering},
+    },
     time::Duration,
 };
 
 use sqlx::{PgExecutor, PgPool, postgres::PgListener};
 use tokio::sync::watch;
 
-use crate::Transaction;
+use crate::{Transaction, chores};
 
 const CHANNEL: &str = "tunery";
 const LOOK_AGAIN: Duration = Duration::from_secs(1);
-/// Jobs share this many signals, so that nothing is kept for a job. A needless wake-up costs one query.
-const JOB_SIGNALS: usize = 1024;
 
 #[derive(Clone, Copy)]
 pub enum Topic<'a> {
-    Chores,
+    Chores(chores::Kind),
     Files,
     Attempts,
     /// Something is to be sent to a user's server.
@@ -28,10 +29,13 @@ pub enum Topic<'a> {
     Job(&'a str),
 }
 
-impl Topic<'_> {
-    fn name(&self) -> &str {
+impl<'a> Topic<'a> {
+    fn name(self) -> &'a str {
         match self {
-            Self::Chores => "chores",
+            Self::Chores(chores::Kind::FetchFile) => "fetching",
+            Self::Chores(chores::Kind::ReadFile) => "reading",
+            Self::Chores(chores::Kind::AdmitJob) => "admitting",
+            Self::Chores(chores::Kind::DeleteProject) => "deleting",
             Self::Files => "files",
             Self::Attempts => "attempts",
             Self::Outgoing => "outgoing",
@@ -41,19 +45,18 @@ impl Topic<'_> {
     }
 }
 
-pub struct Changes {
-    signals: Vec<watch::Sender<()>>,
-}
-
-impl Default for Changes {
-    fn default() -> Self {
-        Self { signals: std::iter::repeat_with(watch::Sender::default).take(3 + JOB_SIGNALS).collect() }
-    }
-}
+/// A signal for each topic that something in this process waits for.
+#[derive(Default)]
+pub struct Changes(Mutex<HashMap<String, watch::Sender<()>>>);
 
 /// Delivered when the caller's transaction commits.
 pub async fn announce(db: impl PgExecutor<'_>, topic: Topic<'_>) -> sqlx::Result<()> {
-    sqlx::query("SELECT pg_notify($1, $2)").bind(CHANNEL).bind(topic.name()).execute(db).await?;
+    announce_all(db, &[topic]).await
+}
+
+pub async fn announce_all(db: impl PgExecutor<'_>, topics: &[Topic<'_>]) -> sqlx::Result<()> {
+    let names: Vec<_> = topics.iter().map(|topic| topic.name()).collect();
+    sqlx::query("SELECT pg_notify($1, unnest($2::text[]))").bind(CHANNEL).bind(names).execute(db).await?;
     Ok(())
 }
 
@@ -79,15 +82,11 @@ pub async fn commit_routes(mut tx: Transaction) -> crate::Result<()> {
 impl Changes {
     /// Subscribe before looking, so that a change in between is not missed.
     pub fn subscribe(&self, topic: Topic<'_>) -> Subscription {
-        Subscription(self.signal(topic.name()).subscribe())
+        Subscription(self.0.lock().unwrap().entry(topic.name().to_owned()).or_default().subscribe())
     }
 
-    fn signal(&self, name: &str) -> &watch::Sender<()> {
-        let own =
-            [Topic::Chores, Topic::Files, Topic::Attempts].iter().position(|topic| topic.name() == name);
-        let mut hasher = DefaultHasher::new();
-        name.hash(&mut hasher);
-        &self.signals[own.unwrap_or(3 + hasher.finish() as usize % JOB_SIGNALS)]
+    pub fn sweep(&self) {
+        self.0.lock().unwrap().retain(|_, signal| !signal.is_closed());
     }
 
     pub async fn relay(&self, db: &PgPool) {
@@ -104,7 +103,7 @@ impl Changes {
         loop {
             match listener.recv().await?.payload() {
                 name if name == Topic::Routes.name() => begin_epoch(),
-                name => self.signal(name).send_replace(()),
+                name => _ = self.0.lock().unwrap().get(name).map(|signal| signal.send_replace(())),
             }
         }
     }

@@ -59,7 +59,7 @@ pub async fn enqueue(tx: &mut Transaction, kind: Kind, subject_id: &str) -> Resu
         .bind(subject_id)
         .execute(&mut **tx)
         .await?;
-    Ok(changes::announce(&mut **tx, Topic::Chores).await?)
+    Ok(changes::announce(&mut **tx, Topic::Chores(kind)).await?)
 }
 
 /// Only hastens them: a chore that is running just now misses it.
@@ -68,14 +68,14 @@ pub async fn wake(tx: &mut Transaction, kind: Kind, subject_ids: &[String]) -> R
         "UPDATE chores SET due_at = now() WHERE kind = $1 AND subject_id = ANY($2) AND crashes = 0",
     );
     if update.bind(kind).bind(subject_ids).execute(&mut **tx).await?.rows_affected() > 0 {
-        changes::announce(&mut **tx, Topic::Chores).await?;
+        changes::announce(&mut **tx, Topic::Chores(kind)).await?;
     }
     Ok(())
 }
 
 impl Service {
     pub(crate) async fn run_chores(&self, kind: Kind) {
-        let mut changes = self.changes.subscribe(Topic::Chores);
+        let mut changes = self.changes.subscribe(Topic::Chores(kind));
         let mut running = JoinSet::new();
         while !self.shutdown.is_cancelled() {
             let claimed = match running.len() {
@@ -105,7 +105,7 @@ impl Service {
             "UPDATE chores SET due_at = now() + $2, crashes = crashes + 1
              WHERE kind = $1 AND subject_id = (
                  SELECT subject_id FROM chores c WHERE kind = $1 AND due_at <= now()
-                     AND ($3 OR (SELECT project_id FROM files WHERE id = c.subject_id) NOT IN (
+                     AND ((SELECT $3::bool) OR (SELECT project_id FROM files WHERE id = c.subject_id) NOT IN (
                          SELECT project_id FROM chores JOIN files ON id = subject_id
                          WHERE kind = $1 AND crashes > 0 AND due_at > now()))
                  ORDER BY due_at LIMIT 1 FOR UPDATE SKIP LOCKED)

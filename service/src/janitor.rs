@@ -25,6 +25,7 @@ impl Service {
         loop {
             tokio::time::sleep(interval).await;
             self.meters.rates.sweep();
+            self.changes.sweep();
             if let Err(error) = self.tidy().await {
                 tracing::warn!(%error, "tidying failed and will be retried");
             }

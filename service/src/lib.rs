@@ -18,6 +18,7 @@ pub mod integrations;
 mod janitor;
 pub mod jobs;
 pub mod limits;
+mod lookups;
 pub mod models;
 pub mod monitoring;
 pub mod outbound;
@@ -36,10 +37,10 @@ pub mod webhooks;
 pub mod wire;
 pub mod workspaces;
 
-use std::{ops::Deref, sync::Arc};
+use std::{ops::Deref, sync::Arc, time::Duration};
 
 use anyhow::Context;
-use sqlx::{PgPool, postgres::PgPoolOptions};
+use sqlx::{Connection, PgPool, postgres::PgPoolOptions};
 use tokio_util::sync::CancellationToken;
 use tunery_protocol::secret::Secret;
 
@@ -52,6 +53,14 @@ type Transaction = sqlx::Transaction<'static, sqlx::Postgres>;
 
 const CANNOT_CONNECT: &str =
     "cannot connect to PostgreSQL; check DATABASE_URL and that the server is running";
+
+/// The pool checks each connection that it gets back. Under load, a second check would be a third of all round trips.
+const JUST_CHECKED: Duration = Duration::from_millis(50);
+
+/// One field of many rows, as an array for `unnest`.
+fn column<'a, R, T>(rows: &'a [R], field: impl Fn(&'a R) -> T) -> Vec<T> {
+    rows.iter().map(field).collect()
+}
 
 /// The database alone: enough for migrations and administration.
 #[derive(Clone)]
@@ -68,7 +77,11 @@ impl Database {
     async fn connect(url: &Secret) -> anyhow::Result<Self> {
         let pool = PgPoolOptions::new()
             .max_connections(16)
-            .acquire_timeout(std::time::Duration::from_secs(10))
+            .acquire_timeout(Duration::from_secs(10))
+            .test_before_acquire(false)
+            .before_acquire(|connection, state| {
+                Box::pin(async move { Ok(state.idle_for < JUST_CHECKED || connection.ping().await.is_ok()) })
+            })
             .connect(url.expose())
             .await
             .context(CANNOT_CONNECT)?;
@@ -89,7 +102,10 @@ pub struct Parts {
     access: access::Access,
     storage: storage::Storage,
     changes: changes::Changes,
+    keys: lookups::Lookups<access::Credential>,
+    job_views: lookups::Lookups<jobs::view::Row>,
     meters: limits::Meters,
+    rests: attempts::Rests,
     serving: serving::Serving,
     /// For addresses that the operator chose. Addresses from users go through `outbound`.
     http: reqwest::Client,
@@ -123,7 +139,10 @@ impl Service {
             counters: monitoring::Counters::default(),
             storage,
             changes: changes::Changes::default(),
+            keys: lookups::Lookups::default(),
+            job_views: lookups::Lookups::default(),
             meters: limits::Meters::default(),
+            rests: attempts::Rests::default(),
             serving: serving::Serving::default(),
             http,
         })))

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sqlx::{FromRow, PgExecutor};
+use sqlx::{FromRow, PgExecutor, PgPool};
 use tunery_protocol::{content::Sha256, secret::Secret};
 
 use super::{
@@ -12,7 +12,10 @@ use super::{
     sessions::session_ended,
     signing::looks_like_jwt,
 };
-use crate::{Database, Error, Result, Service};
+use crate::{
+    Database, Error, Result, Service, column,
+    lookups::{self, Lookup, Placed},
+};
 
 /// How exact `last_used_at` is, and so how seldom it is written.
 const USE_RESOLUTION: Duration = Duration::from_secs(60);
@@ -20,19 +23,38 @@ const USE_RESOLUTION: Duration = Duration::from_secs(60);
 pub(crate) const RECHECK: Duration = Duration::from_secs(2);
 
 #[derive(FromRow)]
-struct Found {
+pub(crate) struct Credential {
     #[sqlx(flatten)]
     identity: Identity,
     use_is_noted: bool,
+}
+
+impl Lookup for Credential {
+    /// Of an API key. A fast hash is enough: keys are long and random, unlike passwords.
+    type Key = Sha256;
+
+    async fn find_all(db: &PgPool, keys: &[Sha256]) -> sqlx::Result<Vec<Placed<Self>>> {
+        sqlx::query_as(
+            "SELECT place, k.* FROM unnest((SELECT $1::text[])) WITH ORDINALITY AS wanted (hash, place), LATERAL (
+                 SELECT id AS key_id, user_id, instance_admin, project_id, role, expires_at AS horizon,
+                     (last_used_at > now() - $2) IS TRUE AS use_is_noted
+                 FROM live_keys WHERE sha256 = hash OFFSET 0) k",
+        )
+        .bind(column(keys, Sha256::as_str))
+        .bind(USE_RESOLUTION)
+        .fetch_all(db)
+        .await
+    }
 }
 
 impl Service {
     /// `token` is an API key or a session's access token.
     pub async fn identify(&self, token: &Secret) -> Result<Identity> {
         if !looks_like_jwt(token) {
-            return self.database.identify_key(token).await;
+            let found = self.keys.find(self.db(), Sha256::of(token.expose())).await?;
+            return self.database.identify_key(found).await;
         }
-        let found: Option<Found> = sqlx::query_as(
+        let found: Option<Credential> = sqlx::query_as(
             "SELECT s.id AS key_id, user_id, instance_admin, NULL::text AS project_id, NULL::text AS role,
                  CASE WHEN s.created_at < now() - make_interval(mins => $3) THEN expires_at END AS horizon,
                  last_used_at > now() - $2 AS use_is_noted
@@ -67,25 +89,16 @@ impl Service {
 impl Database {
     /// For API keys alone.
     pub async fn authenticate(&self, key: &Secret) -> Result<Caller> {
-        self.enter(self.identify_key(key).await?, None).await
+        let found = lookups::alone(&self.0, Sha256::of(key.expose())).await?;
+        self.enter(self.identify_key(found).await?, None).await
     }
 
-    async fn identify_key(&self, key: &Secret) -> Result<Identity> {
-        // A fast hash is enough: keys are long and random, unlike passwords.
-        let found: Option<Found> = sqlx::query_as(
-            "SELECT id AS key_id, user_id, instance_admin, project_id, role, expires_at AS horizon,
-                 (last_used_at > now() - $2) IS TRUE AS use_is_noted
-             FROM live_keys WHERE sha256 = $1",
-        )
-        .bind(Sha256::of(key.expose()))
-        .bind(USE_RESOLUTION)
-        .fetch_optional(&self.0)
-        .await?;
+    async fn identify_key(&self, found: Option<Credential>) -> Result<Identity> {
         self.note_use(found.ok_or_else(key_ended)?, "UPDATE api_keys SET last_used_at = now() WHERE id = $1")
             .await
     }
 
-    async fn note_use(&self, found: Found, statement: &'static str) -> Result<Identity> {
+    async fn note_use(&self, found: Credential, statement: &'static str) -> Result<Identity> {
         if !found.use_is_noted {
             sqlx::query(statement).bind(&found.identity.key_id).execute(&self.0).await?;
         }

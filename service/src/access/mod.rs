@@ -21,7 +21,7 @@ use std::time::Duration;
 use tunery_protocol::secret::Secret;
 use url::Url;
 
-pub(crate) use self::credentials::RECHECK;
+pub(crate) use self::credentials::{Credential, RECHECK};
 pub use self::{
     caller::{Caller, Identity, Person, Role},
     projects::{DEFAULT_PROJECT, NewProject, Project, ProjectName},

@@ -1,7 +1,8 @@
 //! What should exist on a cluster: the answer to its worker's long poll.
 
-use std::time::Duration;
+use std::{collections::HashMap, sync::Mutex, time::Duration};
 
+use tokio::time::Instant;
 use tunery_protocol::{
     content::Sha256,
     run_folder::StopRequest,
@@ -29,13 +30,39 @@ struct Row {
     saved_step: Option<i64>,
 }
 
+/// A look at a cluster costs as much as it has attempts, and a busy service always has a reason for another. So
+/// long polls rest after a slow one, and changes share the next.
+#[derive(Default)]
+pub(crate) struct Rests(Mutex<HashMap<String, Instant>>);
+
+impl Rests {
+    fn begin(&self, cluster_id: &str, look_took: Duration) {
+        let rest = look_took.saturating_sub(Duration::from_millis(10)) * 10;
+        self.0
+            .lock()
+            .unwrap()
+            .insert(cluster_id.to_owned(), Instant::now() + rest.min(Duration::from_secs(1)));
+    }
+
+    async fn finish(&self, cluster_id: &str) {
+        let end = self.0.lock().unwrap().remove(cluster_id);
+        if let Some(end) = end {
+            tokio::time::sleep_until(end).await;
+        }
+    }
+}
+
 impl Service {
     pub async fn sync(&self, worker: &Worker, request: &SyncRequest) -> Result<SyncResponse> {
         self.database.renew_lease(worker, request.capabilities.as_ref()).await?;
         let cluster_id = worker.cluster_id.clone().try_into().map_err(anyhow::Error::msg)?;
-        let deadline = tokio::time::Instant::now() + Duration::from_secs(SYNC_SECONDS);
+        let deadline = Instant::now() + Duration::from_secs(SYNC_SECONDS);
         let mut changes = self.changes.subscribe(Topic::Attempts);
         loop {
+            if request.known_revision.is_some() {
+                self.rests.finish(&worker.cluster_id).await;
+            }
+            let began = Instant::now();
             let cluster = Cluster::load(self.db(), &worker.cluster_id).await?;
             // Until a cluster has once described itself, nothing can be fitted to it.
             let desired = match &cluster.capabilities {
@@ -46,10 +73,11 @@ impl Service {
                 None => Desired::default(),
             };
             let revision = Sha256::of_json(&desired);
+            self.rests.begin(&worker.cluster_id, began.elapsed());
             let news = request.known_revision.as_ref() != Some(&revision);
             let waiting =
                 self.shutdown.run_until_cancelled(tokio::time::timeout_at(deadline, changes.wait()));
-            if news || tokio::time::Instant::now() >= deadline || !matches!(waiting.await, Some(Ok(()))) {
+            if news || Instant::now() >= deadline || !matches!(waiting.await, Some(Ok(()))) {
                 return Ok(SyncResponse { cluster_id, revision, desired: news.then_some(desired) });
             }
         }

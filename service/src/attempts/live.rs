@@ -10,6 +10,7 @@ use crate::{Database, Error, Result, Transaction, clusters::Worker, jobs::JobRow
 
 #[derive(FromRow)]
 pub(super) struct LiveAttempt {
+    pub id: String,
     pub project_id: String,
     pub job_id: Option<String>,
     pub deployment_id: Option<String>,
@@ -27,17 +28,57 @@ pub(super) struct LiveAttempt {
 
 impl LiveAttempt {
     pub async fn load(db: impl PgExecutor<'_>, worker: &Worker, id: &str) -> Result<Self> {
+        let found = Self::load_all(db, worker, &[id]).await?.pop();
+        found.ok_or_else(|| {
+            Error::not_found(codes::NOT_WANTED, format!("This cluster has no live attempt {id}."))
+        })
+    }
+
+    async fn load_all(db: impl PgExecutor<'_>, worker: &Worker, ids: &[&str]) -> Result<Vec<Self>> {
         worker.require_lease()?;
-        sqlx::query_as(
-            "SELECT project_id, job_id, deployment_id, number, kind, state, cause, resumed_from_step, last_step,
-                    saved_step, offsets FROM attempts
-             WHERE id = $1 AND cluster_id = $2 AND state NOT IN ('waiting', 'ended') FOR NO KEY UPDATE",
+        // Naming `ended_at` keeps it to a look-up by id, however few live attempts the statistics show.
+        Ok(sqlx::query_as(
+            "SELECT a.* FROM unnest($1::text[]) AS wanted, LATERAL (
+                 SELECT id, project_id, job_id, deployment_id, number, kind, state, cause, resumed_from_step, last_step,
+                        saved_step, offsets FROM attempts
+                 WHERE id = wanted AND cluster_id = $2 AND state <> 'waiting' AND ended_at IS NULL FOR NO KEY UPDATE) a",
         )
-        .bind(id)
+        .bind(ids)
         .bind(&worker.cluster_id)
-        .fetch_optional(db)
-        .await?
-        .ok_or_else(|| Error::not_found(codes::NOT_WANTED, format!("This cluster has no live attempt {id}.")))
+        .fetch_all(db)
+        .await?)
+    }
+
+    /// Locks those of the attempts that have a job which nobody else has locked, and gives them with their jobs.
+    /// It waits for no job while it holds another, so it cannot deadlock with the queue.
+    pub async fn lock_free(
+        tx: &mut Transaction,
+        worker: &Worker,
+        ids: &[&str],
+    ) -> Result<Vec<(Self, JobRow)>> {
+        #[derive(FromRow)]
+        struct Owner {
+            attempt_id: String,
+            #[sqlx(flatten)]
+            job: JobRow,
+        }
+        let owners: Vec<Owner> = sqlx::query_as(
+            "SELECT attempt_id, j.* FROM unnest($1::text[]) AS attempt_id, LATERAL (
+                 SELECT *, preflight IS NOT NULL AS is_prepared FROM jobs
+                 WHERE id = (SELECT job_id FROM attempts WHERE id = attempt_id AND cluster_id = $2 AND ended_at IS NULL)
+                 FOR NO KEY UPDATE SKIP LOCKED) j",
+        )
+        .bind(ids)
+        .bind(&worker.cluster_id)
+        .fetch_all(&mut **tx)
+        .await?;
+        let mut jobs: HashMap<_, _> = owners.into_iter().map(|owner| (owner.attempt_id, owner.job)).collect();
+        let held: Vec<_> = jobs.keys().map(String::as_str).collect();
+        let attempts = Self::load_all(&mut **tx, worker, &held).await?;
+        Ok(attempts
+            .into_iter()
+            .filter_map(|attempt| jobs.remove(&attempt.id).map(|job| (attempt, job)))
+            .collect())
     }
 }
 

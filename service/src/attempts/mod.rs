@@ -23,6 +23,7 @@ use tunery_protocol::{
 };
 use utoipa::ToSchema;
 
+pub(crate) use self::assignments::Rests;
 use crate::{
     Result, Service, Transaction,
     access::Caller,

@@ -126,7 +126,7 @@ impl Service {
         update.bind(id).bind(i64::from(manifest.step)).execute(&mut *tx).await?;
         if let Some(job) = job.filter(|job| !job.status.is_final()) {
             job.add_checkpoint(&mut tx, &worker.cluster_id, id, attempt.number, manifest).await?;
-            self.bound_volume(&mut tx, &job).await?;
+            self.bound_volumes(&mut tx, &[&job]).await?;
         }
         changes::announce(&mut *tx, Topic::Attempts).await?;
         Ok(tx.commit().await?)

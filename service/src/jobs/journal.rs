@@ -13,7 +13,8 @@ use super::{
 use crate::{
     Result, Transaction,
     changes::{self, Topic},
-    text,
+    column, text,
+    usage::Trained,
     wire::Timestamp,
 };
 
@@ -92,15 +93,39 @@ pub fn describe_step(step: i64, values: &Metrics) -> String {
     }
 }
 
-impl JobRow {
-    pub async fn note(&self, tx: &mut Transaction, level: Level, message: &str) -> Result<()> {
-        self.append(tx, None, &[Entry::message(Timestamp::now(), level, message)]).await
+/// What is to be added to one job's series. The job is locked.
+pub struct Addition<'a> {
+    job: &'a JobRow,
+    attempt: Option<i32>,
+    entries: Vec<Entry>,
+}
+
+impl Addition<'_> {
+    fn steps(&self) -> impl DoubleEndedIterator<Item = &Entry> {
+        self.entries.iter().filter(|entry| entry.kind == Kind::Metrics)
     }
 
-    /// Stores what an attempt reported. Once the job has ended, only its logs still grow.
-    pub async fn record(&self, tx: &mut Transaction, attempt: i32, mut entries: Vec<Entry>) -> Result<()> {
+    fn trained_tokens(&self) -> Option<i64> {
+        Some(self.steps().rev().find_map(|entry| entry.data.as_ref()?["trained_tokens"].as_f64())? as i64)
+    }
+
+    /// A repeated step counts once. A command's own figures are left out, since nothing vouches for them.
+    fn uncounted_tokens(&self) -> i64 {
+        let reported = self.trained_tokens().filter(|_| !self.job.spec.is_command());
+        reported.map_or(0, |tokens| tokens.saturating_sub(self.job.counted_tokens).max(0))
+    }
+}
+
+impl JobRow {
+    pub async fn note(&self, tx: &mut Transaction, level: Level, message: &str) -> Result<()> {
+        let entries = vec![Entry::message(Timestamp::now(), level, message)];
+        append(tx, vec![Addition { job: self, attempt: None, entries }]).await.map(drop)
+    }
+
+    /// What an attempt reported. Once the job has ended, only its logs still grow.
+    pub fn reported(&self, attempt: i32, mut entries: Vec<Entry>) -> Addition<'_> {
         entries.retain(|entry| entry.kind == Kind::Log || !self.status.is_final());
-        self.append(tx, Some(attempt), &entries).await
+        Addition { job: self, attempt: Some(attempt), entries }
     }
 
     /// Marks the steps that an attempt will have to do again.
@@ -125,46 +150,75 @@ impl JobRow {
             Level::Info,
             &format!("Going back to step {step}; {count} steps will be repeated."),
         );
-        self.append(tx, Some(attempt), &[Entry { step: Some(step), ..Entry::new(Kind::Rewind, now) }, said])
-            .await
+        let entries = vec![Entry { step: Some(step), ..Entry::new(Kind::Rewind, now) }, said];
+        append(tx, vec![Addition { job: self, attempt: Some(attempt), entries }]).await.map(drop)
     }
+}
 
-    async fn append(&self, tx: &mut Transaction, attempt: Option<i32>, entries: &[Entry]) -> Result<()> {
-        fn column<'a, T>(entries: &'a [Entry], field: impl Fn(&'a Entry) -> T) -> Vec<T> {
-            entries.iter().map(field).collect()
-        }
-        if entries.is_empty() {
-            return Ok(());
-        }
-        let steps = || entries.iter().filter(|entry| entry.kind == Kind::Metrics);
-        let tokens = steps().rev().find_map(|entry| entry.data.as_ref()?["trained_tokens"].as_f64());
-        let first: i64 = sqlx::query_scalar(
-            "WITH numbered AS (
-                 UPDATE jobs SET last_event = last_event + cardinality($6), highest_step = greatest(highest_step, $4),
-                     trained_tokens = coalesce($5, trained_tokens)
-                 WHERE id = $1 RETURNING last_event - cardinality($6) AS before),
-             inserted AS (INSERT INTO job_events (job_id, number, attempt, repeated, kind, created_at, level, node, step, text, data)
-             SELECT $1, before + position, $2, kind = 'metrics' AND step <= $3, kind, time, level, node, step, text, data
-             FROM numbered, unnest($6::text[], $7::timestamptz[], $8::text[], $9::int[], $10::bigint[], $11::text[],
-                                   $12::jsonb[])
-                 WITH ORDINALITY AS e (kind, time, level, node, step, text, data, position))
-             SELECT before + 1 FROM numbered",
-        )
-        .bind(&self.id)
-        .bind(attempt)
-        .bind(self.highest_step)
-        .bind(steps().filter_map(|entry| entry.step).max())
-        .bind(tokens.map(|tokens| tokens as i64))
-        .bind(column(entries, |entry| entry.kind))
-        .bind(column(entries, |entry| entry.time.0))
-        .bind(column(entries, |entry| entry.level))
-        .bind(column(entries, |entry| entry.node))
-        .bind(column(entries, |entry| entry.step))
-        .bind(column(entries, |entry| entry.text.as_deref()))
-        .bind(column(entries, |entry| entry.data.as_ref()))
-        .fetch_one(&mut **tx).await?;
-        let pieces = entries.iter().zip(first..).filter_map(|(entry, number)| entry.piece(number));
-        summaries::extend(tx, &self.id, first..first + entries.len() as i64, Some(pieces)).await?;
-        Ok(changes::announce(&mut **tx, Topic::Job(&self.id)).await?)
+/// Takes at most one addition for each job. Gives the tokens that their steps add, for the caller to count as usage.
+pub async fn append(tx: &mut Transaction, mut additions: Vec<Addition<'_>>) -> Result<Vec<Trained>> {
+    additions.retain(|addition| !addition.entries.is_empty());
+    if additions.is_empty() {
+        return Ok(Vec::new());
     }
+    let entries: Vec<_> = additions.iter().flat_map(|addition| &addition.entries).collect();
+    // For each entry: its addition, the place of that among the additions, and its own place in that.
+    let places: Vec<(&Addition, i32, i64)> = (additions.iter().zip(1..))
+        .flat_map(|(addition, place)| {
+            (0..addition.entries.len() as i64).map(move |own| (addition, place, own))
+        })
+        .collect();
+    let repeated = places.iter().zip(&entries).map(|((addition, ..), entry)| {
+        entry.kind == Kind::Metrics && entry.step <= Some(addition.job.highest_step)
+    });
+    let repeated: Vec<_> = repeated.collect();
+    // The subqueries hide the arrays' lengths, which would have the statement planned anew for each call.
+    let firsts: Vec<i64> = sqlx::query_scalar(
+        "WITH numbered AS (
+             UPDATE jobs j SET last_event = last_event + count, highest_step = greatest(highest_step, step),
+                 trained_tokens = coalesce(tokens, trained_tokens), counted_tokens = counted_tokens + uncounted
+             FROM unnest((SELECT $1::text[]), (SELECT $2::bigint[]), (SELECT $3::bigint[]), (SELECT $4::bigint[]),
+                     (SELECT $17::bigint[])) WITH ORDINALITY AS new (id, count, step, tokens, uncounted, place)
+             WHERE j.id = new.id RETURNING place, last_event - count + 1 AS first
+         ), listed AS (
+             SELECT array_agg(first ORDER BY place) AS firsts FROM numbered
+         ), inserted AS (
+             INSERT INTO job_events (number, job_id, attempt, repeated, kind, created_at, level, node, step, text, data)
+             SELECT firsts[place] + own, job_id, attempt, repeated, kind, time, level, node, step, text, data
+             FROM listed, unnest($5::int[], $6::bigint[], $7::text[], $8::int[], $9::bool[], $10::text[],
+                     $11::timestamptz[], $12::text[], $13::int[], $14::bigint[], $15::text[], $16::jsonb[])
+                 AS e (place, own, job_id, attempt, repeated, kind, time, level, node, step, text, data))
+         SELECT firsts FROM listed",
+    )
+    .bind(column(&additions, |addition| addition.job.id.as_str()))
+    .bind(column(&additions, |addition| addition.entries.len() as i64))
+    .bind(column(&additions, |addition| addition.steps().filter_map(|entry| entry.step).max()))
+    .bind(column(&additions, Addition::trained_tokens))
+    .bind(column(&places, |&(_, place, _)| place))
+    .bind(column(&places, |&(.., own)| own))
+    .bind(column(&places, |(addition, ..)| addition.job.id.as_str()))
+    .bind(column(&places, |(addition, ..)| addition.attempt))
+    .bind(repeated)
+    .bind(column(&entries, |entry| entry.kind))
+    .bind(column(&entries, |entry| entry.time.0))
+    .bind(column(&entries, |entry| entry.level))
+    .bind(column(&entries, |entry| entry.node))
+    .bind(column(&entries, |entry| entry.step))
+    .bind(column(&entries, |entry| entry.text.as_deref()))
+    .bind(column(&entries, |entry| entry.data.as_ref()))
+    .bind(column(&additions, Addition::uncounted_tokens))
+    .fetch_one(&mut **tx)
+    .await?;
+    for (Addition { job, entries, .. }, first) in additions.iter().zip(firsts) {
+        let pieces = entries.iter().zip(first..).filter_map(|(entry, number)| entry.piece(number));
+        summaries::extend(tx, &job.id, first..first + entries.len() as i64, Some(pieces)).await?;
+    }
+    changes::announce_all(&mut **tx, &column(&additions, |addition| Topic::Job(&addition.job.id))).await?;
+    let trained = additions.iter().map(|addition| Trained {
+        project_id: addition.job.project_id.clone(),
+        user_id: addition.job.user_id.clone(),
+        cluster_id: addition.job.cluster_id.clone(),
+        tokens: addition.uncounted_tokens(),
+    });
+    Ok(trained.filter(|trained| trained.tokens > 0).collect())
 }

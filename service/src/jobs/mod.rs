@@ -159,6 +159,8 @@ pub(crate) struct JobRow {
     paused_by: Option<Cause>,
     is_prepared: bool,
     pub highest_step: i64,
+    user_id: Option<String>,
+    counted_tokens: i64,
     setbacks: i32,
     memory_level: i32,
 }

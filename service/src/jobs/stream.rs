@@ -106,15 +106,9 @@ impl Follower {
 
     async fn look(&mut self) -> Result<Vec<Item>> {
         // The job is read first, so that the rows hold everything that it said before it ended.
-        let job = self.service.get_job(&self.caller, &self.job_id).await?;
-        let rows: Vec<EntryRow> =
-            sqlx::query_as("SELECT * FROM job_events WHERE job_id = $1 AND number > $2 AND ($3 OR kind <> 'log') ORDER BY number LIMIT $4")
-                .bind(&self.job_id)
-                .bind(self.after)
-                .bind(self.with_logs)
-                .bind(ROWS_AT_ONCE)
-                .fetch_all(self.service.db())
-                .await?;
+        let job = self.service.job_row(&self.caller.project_id, &self.job_id).await?;
+        let rows = if job.last_event > self.after { self.new_rows().await? } else { Vec::new() };
+        let job = Job::from(job);
         self.after = rows.last().map_or(self.after, |row| row.number);
         let mut items: Vec<_> = rows.into_iter().map(|row| self.item(row)).collect();
         if items.len() as i64 == ROWS_AT_ONCE {
@@ -133,6 +127,16 @@ impl Follower {
         self.done = status.is_final();
         items.extend(self.done.then(|| Item { name: "done", id: None, payload: Payload::Done(job) }));
         Ok(items)
+    }
+
+    async fn new_rows(&self) -> Result<Vec<EntryRow>> {
+        // The subqueries keep it to one plan, which costs more to make than to run.
+        let rows = sqlx::query_as(
+            "SELECT * FROM job_events WHERE job_id = $1 AND number > (SELECT $2::bigint)
+                 AND ((SELECT $3::bool) OR kind <> 'log') ORDER BY number LIMIT (SELECT $4::bigint)",
+        );
+        let rows = rows.bind(&self.job_id).bind(self.after).bind(self.with_logs).bind(ROWS_AT_ONCE);
+        Ok(rows.fetch_all(self.service.db()).await?)
     }
 
     fn item(&self, row: EntryRow) -> Item {

@@ -32,7 +32,8 @@ pub(super) struct Submission<'a> {
     pub caller: &'a Caller,
     repetition: &'a Repetition,
     sha256: Sha256,
-    received_at: DateTime<Utc>,
+    /// Only for a request without an idempotency key.
+    received_at: Option<DateTime<Utc>>,
 }
 
 impl Submission<'_> {
@@ -141,10 +142,10 @@ impl Service {
         repetition: &'a Repetition,
         request: &(impl Serialize + Sync),
     ) -> Result<Submission<'a>> {
-        if let Some(key) = &repetition.idempotency_key {
-            text::check_length("Idempotency-Key", key, 255)?;
-        }
-        let received_at = sqlx::query_scalar("SELECT now()").fetch_one(self.db()).await?;
+        let received_at = match &repetition.idempotency_key {
+            Some(key) => text::check_length("Idempotency-Key", key, 255).map(|()| None)?,
+            None => sqlx::query_scalar("SELECT now()").fetch_one(self.db()).await?,
+        };
         Ok(Submission { caller, repetition, sha256: Sha256::of_json(request), received_at })
     }
 
@@ -153,8 +154,11 @@ impl Service {
         let cluster = self.database.choose_cluster(caller, compute.cluster.as_deref()).await?;
         let priority = compute.priority.unwrap_or_default();
         let resources = cluster.fit(compute.resources(Resources::default())?, priority)?;
-        Quota::load(self.db(), &caller.project_id).await?.admit(&resources, priority)?;
-        Room::of(self.db(), &caller.project_id).await?.admit(0)?;
+        let quota = Quota::load(self.db(), &caller.project_id).await?;
+        quota.admit(&resources, priority)?;
+        if quota.max_stored_bytes.is_some() {
+            Room::of(self.db(), &caller.project_id).await?.admit(0)?;
+        }
         Ok(Place { cluster, priority, resources })
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use sqlx::{FromRow, types::Json};
+use sqlx::{FromRow, PgPool, types::Json};
 use tunery_protocol::{
     fine_tune::Sample,
     run_folder::Cause,
@@ -19,7 +19,9 @@ use crate::{
     access::Caller,
     attempts::AttemptState,
     clusters::Condition,
+    column,
     integrations::{Integration, IntegrationRow},
+    lookups::{Lookup, Placed},
     wire::{Page, PageQuery, Timestamp, object_tag},
 };
 
@@ -140,7 +142,9 @@ pub struct JobFilter {
 }
 
 #[derive(FromRow)]
-struct Row {
+pub(crate) struct Row {
+    /// The number of the newest entry of its journal.
+    pub(super) last_event: i64,
     id: String,
     kind: JobKind,
     project_id: String,
@@ -174,8 +178,9 @@ struct Row {
 }
 
 macro_rules! select_jobs {
-    ($rest:literal) => {
+    ($start:literal, $rest:literal) => {
         concat!(
+            $start,
             "SELECT j.*, a.detail AS attempt_detail, a.state AS attempt_state, a.not_before > now() AS backing_off,
                     c.name AS cluster, c.last_seen_at, c.refusal, c.maintenance, nullif(c.inventory->'trouble', 'null') AS trouble,
                     (SELECT coalesce(sum(gpu_hours(own, '-infinity')), 0) FROM attempts own WHERE job_id = j.id) AS gpu_hours,
@@ -186,11 +191,27 @@ macro_rules! select_jobs {
                             AND (o.priority > a.priority OR o.priority = a.priority AND split_part(o.job_id, '-', 2) <= j.arrival)
                     ) END AS queue_position
              FROM jobs j JOIN clusters c ON c.id = j.cluster_id
-             LEFT JOIN attempts a ON a.job_id = j.id AND a.state <> 'ended'
-             WHERE j.project_id = $1 ",
+             LEFT JOIN attempts a ON a.job_id = j.id AND a.state <> 'ended' ",
             $rest
         )
     };
+}
+
+impl Lookup for Row {
+    /// A project's id and a job's.
+    type Key = (String, String);
+
+    async fn find_all(db: &PgPool, keys: &[Self::Key]) -> sqlx::Result<Vec<Placed<Self>>> {
+        sqlx::query_as(select_jobs!(
+            "SELECT place, found.* FROM unnest((SELECT $1::text[]), (SELECT $2::text[]))
+                 WITH ORDINALITY AS wanted (project, job, place), LATERAL (",
+            "WHERE j.id = job OFFSET 0) found WHERE found.project_id = project"
+        ))
+        .bind(column(keys, |(project_id, _)| project_id))
+        .bind(column(keys, |(_, id)| id))
+        .fetch_all(db)
+        .await
+    }
 }
 
 impl Row {
@@ -281,8 +302,12 @@ impl Service {
     }
 
     pub(crate) async fn view_job(&self, project_id: &str, id: &str) -> Result<Job> {
-        let query = sqlx::query_as::<_, Row>(select_jobs!("AND j.id = $2")).bind(project_id).bind(id);
-        query.fetch_optional(self.db()).await?.map(Job::from).ok_or_else(|| super::no_such_job(id))
+        self.job_row(project_id, id).await.map(Job::from)
+    }
+
+    pub(super) async fn job_row(&self, project_id: &str, id: &str) -> Result<Row> {
+        let found = self.job_views.find(self.db(), (project_id.to_owned(), id.to_owned())).await?;
+        found.ok_or_else(|| super::no_such_job(id))
     }
 
     pub async fn list_jobs(
@@ -300,8 +325,10 @@ impl Service {
             }
         };
         let jobs: Vec<Row> = sqlx::query_as(select_jobs!(
-            "AND ($2::text IS NULL OR arrival < split_part($2, '-', 2)) AND ($3::text IS NULL OR experiment = $3)
-             AND coalesce(metadata, '{}') @> $4 AND (NOT $5 OR coalesce(metadata, '{}') = '{}')
+            "",
+            "WHERE j.project_id = $1
+             AND ($2::text IS NULL OR arrival < split_part($2, '-', 2)) AND ($3::text IS NULL OR experiment = $3)
+             AND ($4 = '{}'::jsonb OR metadata @> $4) AND (NOT $5 OR coalesce(metadata, '{}') = '{}')
              AND ($7::text IS NULL OR j.kind = $7) AND ($8::text IS NULL OR status = $8)
              AND ($9::text IS NULL OR j.user_id = CASE WHEN $9 = 'me' THEN $10 ELSE $9 END)
              AND ($11::text IS NULL OR j.cluster_id = $11) AND NOT ephemeral ORDER BY arrival DESC LIMIT $6"

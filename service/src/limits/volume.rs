@@ -6,7 +6,7 @@ use sqlx::FromRow;
 use tunery_protocol::run_folder::Level;
 
 use crate::{
-    Result, Service, Transaction,
+    Result, Service, Transaction, column,
     jobs::{JobRow, curves::summaries, journal::Kind},
 };
 
@@ -27,20 +27,21 @@ struct Row {
 
 impl Service {
     /// Counts what attempts have added since the last call. The service's own notes are never dropped.
-    pub(crate) async fn bound_volume(&self, tx: &mut Transaction, job: &JobRow) -> Result<()> {
-        let grown: Vec<(Kind, i64, bool)> = sqlx::query_as(concat!(
+    pub(crate) async fn bound_volumes(&self, tx: &mut Transaction, jobs: &[&JobRow]) -> Result<()> {
+        let grown: Vec<(String, Kind, i64, bool)> = sqlx::query_as(concat!(
             "INSERT INTO job_volumes AS v (job_id, kind, bytes, counted_to)
-             SELECT $1, kind, sum(", row_bytes!(), "), max(number) FROM job_events
-             WHERE job_id = $1 AND attempt IS NOT NULL
-                 AND number > (SELECT coalesce(max(counted_to), 0) FROM job_volumes WHERE job_id = $1) GROUP BY kind
+             SELECT id, added.* FROM unnest($1::text[]) AS id, LATERAL (
+                 SELECT kind, sum(", row_bytes!(), "), max(number) FROM job_events
+                 WHERE job_id = id AND attempt IS NOT NULL
+                     AND number > (SELECT coalesce(max(counted_to), 0) FROM job_volumes WHERE job_id = id) GROUP BY kind) added
              ON CONFLICT (job_id, kind) DO UPDATE SET bytes = v.bytes + excluded.bytes, counted_to = excluded.counted_to
-             RETURNING kind, bytes, told"
+             RETURNING job_id, kind, bytes, told"
         ))
-        .bind(&job.id)
+        .bind(column(jobs, |job| &job.id))
         .fetch_all(&mut **tx)
         .await?;
         let bounds = &self.settings.bounds;
-        for (kind, bytes, told) in grown {
+        for (job_id, kind, bytes, told) in grown {
             let (most, what, remedy) = match kind {
                 Kind::Log => {
                     (bounds.job_log_bytes, "logs", "the oldest are dropped; its artifacts keep the log files")
@@ -50,7 +51,11 @@ impl Service {
                 Kind::Telemetry => (bounds.job_telemetry_bytes, "system readings", "they are thinned evenly"),
                 Kind::Rewind => continue,
             };
-            if bytes > most && cut(tx, &job.id, kind, most / 2).await? && !told {
+            if bytes > most
+                && cut(tx, &job_id, kind, most / 2).await?
+                && !told
+                && let Some(job) = jobs.iter().find(|job| job.id == job_id)
+            {
                 let message =
                     format!("The job's {what} have outgrown the {most} bytes that are kept, so {remedy}.");
                 job.note(tx, Level::Warn, &message).await?;

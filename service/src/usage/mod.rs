@@ -4,18 +4,28 @@ mod csv;
 mod report;
 
 pub use self::report::{Format, Usage, UsageQuery};
-use crate::{Error, Result, Service, Transaction};
+use crate::{Error, Result, Service, Transaction, column};
 
-/// A command's own figures are left out, since nothing vouches for them. The caller holds the job's lock.
-pub(crate) async fn count_trained_tokens(tx: &mut Transaction, job_id: &str) -> Result<()> {
+pub(crate) struct Trained {
+    pub project_id: String,
+    pub user_id: Option<String>,
+    pub cluster_id: String,
+    pub tokens: i64,
+}
+
+/// Many jobs share these rows, so they are locked in order, and best just before the commit.
+pub(crate) async fn count_trained_tokens(tx: &mut Transaction, trained: &[Trained]) -> Result<()> {
     sqlx::query(
-        "WITH grown AS (SELECT * FROM jobs WHERE id = $1 AND kind = 'fine_tune' AND trained_tokens > counted_tokens),
-              counted AS (UPDATE jobs SET counted_tokens = trained_tokens WHERE id = (SELECT id FROM grown))
-         INSERT INTO usage AS u (project_id, day, user_id, cluster_id, trained_tokens)
-         SELECT project_id, today(), user_id, cluster_id, trained_tokens - counted_tokens FROM grown
+        "INSERT INTO usage AS u (project_id, user_id, cluster_id, day, trained_tokens)
+         SELECT project_id, user_id, cluster_id, today(), sum(tokens)
+         FROM unnest($1::text[], $2::text[], $3::text[], $4::bigint[]) AS new (project_id, user_id, cluster_id, tokens)
+         GROUP BY 1, 2, 3 ORDER BY 1, 2, 3
          ON CONFLICT ON CONSTRAINT usage_key DO UPDATE SET trained_tokens = u.trained_tokens + excluded.trained_tokens",
     )
-    .bind(job_id)
+    .bind(column(trained, |one| &one.project_id))
+    .bind(column(trained, |one| one.user_id.as_deref()))
+    .bind(column(trained, |one| &one.cluster_id))
+    .bind(column(trained, |one| one.tokens))
     .execute(&mut **tx)
     .await?;
     Ok(())

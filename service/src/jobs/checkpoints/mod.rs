@@ -13,7 +13,11 @@ use tunery_protocol::{
 use utoipa::{IntoParams, ToSchema};
 
 use self::retention::{Copies, Fate};
-use super::{JobRow, journal::Entry, view::Job};
+use super::{
+    JobRow,
+    journal::{self, Entry},
+    view::Job,
+};
 use crate::{
     Error, Result, Service, Transaction,
     access::Caller,
@@ -103,7 +107,8 @@ impl JobRow {
         }
         // As the attempt's own message, which is bounded: a job's code decides how often it saves.
         let said = format!("Saved a checkpoint at step {}.", manifest.step);
-        self.record(tx, attempt, vec![Entry::message(Timestamp::now(), Level::Info, &said)]).await
+        let entries = vec![Entry::message(Timestamp::now(), Level::Info, &said)];
+        journal::append(tx, vec![self.reported(attempt, entries)]).await.map(drop)
     }
 
     /// An attempt goes on from the newest that it could read, so any newer one is of no use.

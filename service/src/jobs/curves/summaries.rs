@@ -33,7 +33,7 @@ pub(super) fn pieces<'a>(
     // OFFSET 0 keeps these to one index scan a range, whatever the statistics say of a young job.
     if span == 1 {
         sqlx::query_as::<_, (i64, Kind, Option<i64>, Timestamp, Option<i32>, Value)>(
-            "SELECT e.* FROM unnest($3::bigint[], $4::bigint[]) r (low, high), LATERAL (
+            "SELECT e.* FROM unnest((SELECT $3::bigint[]), (SELECT $4::bigint[])) r (low, high), LATERAL (
                  SELECT number, kind, step, created_at, node, data FROM job_events
                  WHERE job_id = $1 AND number >= low AND number < high AND kind = ANY($2) AND NOT undone
                  ORDER BY number OFFSET 0) e",

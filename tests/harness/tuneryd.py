@@ -121,9 +121,9 @@ class Apart:
         self._settings = {"DATABASE_URL": self.database_url, **storage, **settings}
         self.api, self.client = api_process(folder, ["serve"], **self._settings)
 
-    def another_api(self):
-        """A second process on the same database and storage, and a client of it."""
-        (folder := self.folder / "another").mkdir()
+    def another_api(self, name="another"):
+        """One more process on the same database and storage, and a client of it."""
+        (folder := self.folder / name).mkdir()
         process, client = api_process(folder, ["serve"], **self._settings)
         return process, Client(client.url, self.client.key)
 

@@ -6,19 +6,18 @@ The replica is nginx with a fixed answer. This process plays the worker that ann
 import argparse
 import hashlib
 import json
-import os
 import socket
 import statistics
-import subprocess
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
 
 from harness import servers, tuneryd, web
 from harness.client import Client
 from harness.ports import free_port
 from harness.waiting import until
+from processes import cpu_seconds
+from wrk import Run, load
 
 MODEL, PATH = "tunery-tests/fixed-answer", "/v1/chat/completions"
 INPUT_TOKENS, OUTPUT_TOKENS = 300, 12
@@ -54,11 +53,6 @@ http {{
 WRK = """
 wrk.method, wrk.body = "POST", [==[{body}]==]
 wrk.headers["Content-Type"], wrk.headers["Authorization"] = "application/json", "Bearer {key}"
-function done(summary, latency)
-    local e = summary.errors
-    local failed = e.connect + e.read + e.write + e.status + e.timeout
-    print(summary.requests, failed, summary.duration, latency:percentile(50), latency:percentile(99))
-end
 """
 
 
@@ -127,27 +121,6 @@ class Worker:
         self._client.http.post("/worker/v1/feeds", json=deliveries).raise_for_status()
 
 
-class Run(NamedTuple):
-    connections: int
-    requests: int
-    per_second: float
-    median_ms: float
-    p99_ms: float
-
-
-def load(script: Path, address: str, connections: int, seconds: int) -> Run:
-    command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}", "-s", script, f"http://{address}{PATH}"]
-    output = subprocess.check_output(command, text=True)
-    requests, failed, microseconds, median, p99 = map(float, output.splitlines()[-1].split())
-    assert requests and not failed, output
-    return Run(connections, int(requests), requests / microseconds * 1e6, median / 1000, p99 / 1000)
-
-
-def cpu_seconds(pid: int) -> float:
-    fields = Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2].split()
-    return sum(map(int, fields[11:13])) / os.sysconf("SC_CLK_TCK")
-
-
 def check_metering(client: Client, answered: int, abandoned: int) -> int:
     """When a run ends, wrk abandons a request on each connection, which may or may not have been answered."""
 
@@ -177,8 +150,8 @@ def report(runs: dict[str, list[Run]]) -> None:
 
 
 def compare(service: tuneryd.Apart, addresses: dict[str, str], rounds: int, seconds: int) -> None:
-    client, script = service.client, service.folder / "post.lua"
-    script.write_text(WRK.format(body=json.dumps(QUESTION), key=client.key))
+    client = service.client
+    script = WRK.format(body=json.dumps(QUESTION), key=client.key)
     for address in addresses.values():
         assert client.post(f"http://{address}{PATH}", **QUESTION) == ANSWER
     print(f"A POST of {len(json.dumps(QUESTION))} bytes; the medians of {rounds} rounds of {seconds} s")
@@ -187,7 +160,7 @@ def compare(service: tuneryd.Apart, addresses: dict[str, str], rounds: int, seco
     for connections in [1, MANY] * rounds:
         for name, address in addresses.items():
             before = cpu_seconds(service.api.pid)
-            runs[name].append(load(script, address, connections, seconds))
+            runs[name].append(load(script, f"http://{address}{PATH}", connections, seconds))
             if (name, connections) == ("gateway", MANY):
                 spent += cpu_seconds(service.api.pid) - before
     report(runs)

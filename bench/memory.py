@@ -1,6 +1,5 @@
 """The server's peak memory while it takes in a large file, and how other requests fare meanwhile."""
 
-import re
 import statistics
 import tempfile
 import threading
@@ -10,6 +9,7 @@ from pathlib import Path
 import chats
 from harness import servers, tuneryd
 from harness.client import Client
+from processes import megabytes_of
 
 
 def keep_asking(client: Client, done: threading.Event, waits: list[float]) -> None:
@@ -34,10 +34,10 @@ def measure(name: str, setup: tuneryd.Standalone | tuneryd.Apart, source: Path) 
     done.set()
     other.join()
     assert file.status == "processed" and file.status_details is None, file
-    peak = re.findall(r"VmHWM:\s+(\d+)", Path(f"/proc/{setup.api.pid}/status").read_text())[0]
+    peak = megabytes_of(setup.api.pid, "VmHWM")
     slowest = statistics.quantiles(waits, n=100, method="inclusive")[98]
     print(
-        f"{source.name:14} {name:7} peak {int(peak) * 1024 / chats.MB:3.0f} MB, ready in {seconds:4.1f} s; "
+        f"{source.name:14} {name:7} peak {peak:3.0f} MB, ready in {seconds:4.1f} s; "
         f"other requests: median {statistics.median(waits):.1f} ms, p99 {slowest:.0f} ms"
     )
 

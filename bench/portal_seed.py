@@ -55,6 +55,7 @@ class History:
             status="seed.status",
             paused_by="CASE n WHEN 1 THEN 'pause' END",
             experiment="CASE n WHEN 1 THEN 'rare' ELSE 'sweep-' || n % 300 END",
+            metadata="jsonb_build_object('ticket', n::text, 'team', 'team-' || n % 10)",
             user_id="owner",
             cluster_id="cluster",
             created_at="at",
@@ -85,7 +86,9 @@ class History:
         columns = sql(self._url, listing).split()
         values = ", ".join(changed.get(column, f"original.{column}") for column in columns)
         source = f"FROM {table} original, seed WHERE {which}"
-        sql(self._url, f"INSERT INTO {table} ({', '.join(columns)}) SELECT {values} {source}")
+        # The copies refer to what the original does, so checking their foreign keys would only take time.
+        unchecked = "SET session_replication_role = replica"
+        sql(self._url, f"{unchecked}; INSERT INTO {table} ({', '.join(columns)}) SELECT {values} {source}")
 
 
 def spike_step(steps: int) -> int:

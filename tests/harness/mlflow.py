@@ -12,9 +12,9 @@ from harness.web import Page
 
 
 class Mlflow(Server):
-    """The app that `mlflow server` runs, in a single process."""
+    """The app that `mlflow server` runs, in a single process, on SQLite unless a `database` is given."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, database=None):
         port = free_port()
         self.url = f"http://{HOST}:{port}"
         self.http = httpx2.Client(base_url=self.url, trust_env=False, timeout=120)
@@ -24,7 +24,7 @@ class Mlflow(Server):
             "MLFLOW_DISABLE_TELEMETRY": "true",
             "MLFLOW_SERVER_ENABLE_JOB_EXECUTION": "false",
             "MLFLOW_SERVER_ALLOWED_HOSTS": f"{HOST}:{port}",
-            "_MLFLOW_SERVER_FILE_STORE": f"sqlite:///{folder}/mlflow.db",
+            "_MLFLOW_SERVER_FILE_STORE": database or f"sqlite:///{folder}/mlflow.db",
             "_MLFLOW_SERVER_ARTIFACT_ROOT": str(folder / "artifacts"),
         }
         command = [python, "-m", "flask", "--app", "mlflow.server:app", "run", "-h", HOST, "-p", str(port)]

@@ -75,7 +75,7 @@ class Server:
 class Postgres(Server):
     stop_signal = signal.SIGINT
 
-    def __init__(self, folder):
+    def __init__(self, folder, durable=False):
         account = {} if os.geteuid() else {"user": "nobody", "extra_groups": []}
         password, self._port = secrets.token_hex(8), str(free_port())
         (folder / "password").write_text(password)
@@ -83,8 +83,8 @@ class Postgres(Server):
             shutil.chown(folder, "nobody")
         initdb = [program("initdb"), "-D", "data", "-U", "test", "-A", "scram-sha-256", "--pwfile=password"]
         subprocess.run([*initdb, "-E", "UTF8", "-N"], cwd=folder, check=True, capture_output=True, **account)
-        server = [program("postgres"), "-D", "data", "-p", self._port, "-h", "127.0.0.1", "-k", "", "-F"]
-        super().__init__(server, cwd=folder, **account)
+        server = [program("postgres"), "-D", "data", "-p", self._port, "-h", "127.0.0.1", "-k", ""]
+        super().__init__(server if durable else [*server, "-F"], cwd=folder, **account)
         self._server = f"postgres://test:{password}@127.0.0.1:{self._port}"
         self.admin_url = f"{self._server}/postgres"
 
@@ -104,8 +104,8 @@ def sql(url, statement):
 
 
 @contextmanager
-def postgres():
-    with short_folder() as folder, Postgres(folder) as server:
+def postgres(durable=False):
+    with short_folder() as folder, Postgres(folder, durable) as server:
         yield server
 
 

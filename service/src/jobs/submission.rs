@@ -40,12 +40,12 @@ impl Submission<'_> {
     /// The job that this same request has already made.
     pub async fn earlier_job(&self, db: impl PgExecutor<'_>) -> Result<Option<String>> {
         let Some(key) = &self.repetition.idempotency_key else {
-            // A retry can also overtake the slow request that it repeats.
+            // A retry can also overtake the slow request that it repeats. Ordered by id, this could walk all jobs.
             return Ok(sqlx::query_scalar(
                 "SELECT id FROM jobs WHERE api_key_id = $1 AND request_sha256 = $2 AND idempotency_key IS NULL
                      AND status NOT IN ('cancelled', 'failed')
                      AND CASE WHEN $3 THEN created_at > now() - $4 ELSE from_retry AND created_at > $5 END
-                 ORDER BY id DESC LIMIT 1",
+                 ORDER BY created_at DESC LIMIT 1",
             )
             .bind(&self.caller.key_id)
             .bind(&self.sha256)

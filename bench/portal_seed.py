@@ -4,6 +4,8 @@ import json
 import math
 import random
 import time
+from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 
 from harness.lessons import LESSONS, TINY
 from harness.plotted import Lab, Run
@@ -47,7 +49,7 @@ class History:
                     coalesce(now() - interval '1 hour' - interval '365 days' * (1 - n / {count}.0)) AS at,
                     int8(extract(epoch FROM at) * 1e6) AS micros""",
         )
-        self._copy(
+        jobs = self._copying(
             "jobs",
             f"original.id = '{self.job}'",
             id="job",
@@ -65,7 +67,7 @@ class History:
             idempotency_key="NULL",
         )
         ended = "at + interval '30 minutes'"
-        self._copy(
+        attempts = self._copying(
             "attempts",
             f"job_id = '{self.job}'",
             id="original.id || '-' || n",
@@ -77,10 +79,12 @@ class History:
             **dict.fromkeys(["released_at", "ended_at"], ended),
         )
         made = f"job_id = '{self.job}' AND status = 'succeeded'"
-        self._copy("models", made, id="original.id || n", job_id="job", created_at=ended)
+        models = self._copying("models", made, id="original.id || n", job_id="job", created_at=ended)
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(sql, repeat(self._url), [jobs, attempts, models]))
         sql(self._url, "DROP TABLE seed")
 
-    def _copy(self, table: str, which: str, **changed: str) -> None:
+    def _copying(self, table: str, which: str, **changed: str) -> str:
         listing = f"""SELECT column_name FROM information_schema.columns
                       WHERE table_schema = 'public' AND table_name = '{table}' AND is_generated = 'NEVER'"""
         columns = sql(self._url, listing).split()
@@ -88,7 +92,7 @@ class History:
         source = f"FROM {table} original, seed WHERE {which}"
         # The copies refer to what the original does, so checking their foreign keys would only take time.
         unchecked = "SET session_replication_role = replica"
-        sql(self._url, f"{unchecked}; INSERT INTO {table} ({', '.join(columns)}) SELECT {values} {source}")
+        return f"{unchecked}; INSERT INTO {table} ({', '.join(columns)}) SELECT {values} {source}"
 
 
 def spike_step(steps: int) -> int:

@@ -177,6 +177,7 @@ pub(crate) struct Row {
     finished_at: Option<Timestamp>,
 }
 
+/// The live attempt is found by `ended_at`. By `state`, statistics from a quiet time lead to a scan of all live ones.
 macro_rules! select_jobs {
     ($start:literal, $rest:literal) => {
         concat!(
@@ -191,7 +192,7 @@ macro_rules! select_jobs {
                             AND (o.priority > a.priority OR o.priority = a.priority AND split_part(o.job_id, '-', 2) <= j.arrival)
                     ) END AS queue_position
              FROM jobs j JOIN clusters c ON c.id = j.cluster_id
-             LEFT JOIN attempts a ON a.job_id = j.id AND a.state <> 'ended' ",
+             LEFT JOIN attempts a ON a.job_id = j.id AND a.ended_at IS NULL ",
             $rest
         )
     };

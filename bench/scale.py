@@ -56,7 +56,7 @@ async def all_at_once(site: Site, fleet: Fleet, archive: Archive, seconds: int =
 
 async def measure(site: Site, rows: list[str], size: float) -> None:
     await asyncio.sleep(3)
-    idle = megabytes_of(site.pid, "VmRSS")
+    idle, mapped = megabytes_of(site.pid, "VmRSS"), megabytes_of(site.pid, "RssFile")
     archive = Archive(site, round(STORED_JOBS * size)) if {"lists", "memory"} & set(rows) else None
     if archive and "lists" in rows:
         await archive.measure()
@@ -66,6 +66,8 @@ async def measure(site: Site, rows: list[str], size: float) -> None:
     async with aiohttp.ClientSession(site.admin.url, **unlimited) as http, asyncio.TaskGroup() as group:
         fleet = Fleet(http, site.admin, round(PROJECTS * size))
         await fleet.start(RUNNING_A_PROJECT)
+        # Autovacuum would within a minute. Until then, plans are for the tables as they were, all but empty.
+        await site.sql("ANALYZE job_events, job_volumes, curve_summaries, api_keys, projects, clusters")
         polls = [group.create_task(worker.keep_polling()) for worker in fleet.workers]
         for name, row in FLEET_ROWS.items():
             if name in rows:
@@ -74,6 +76,7 @@ async def measure(site: Site, rows: list[str], size: float) -> None:
             await all_at_once(site, fleet, archive)
             peak = megabytes_of(site.pid, "VmHWM")
             print(f"Memory: {idle:.0f} MB idle (target: under 50), {peak:.0f} MB at most (target: under 400)")
+            print(f"  of the first, {mapped:.0f} MB are the program's and its libraries' files")
         for poll in polls:
             poll.cancel()
 

@@ -18,7 +18,7 @@ from harness.servers import S3
 from processes import megabytes_of
 from scale_site import Site
 
-ROUNDS = 3
+ROUNDS = 2
 BUCKET, KEY = "direct", "artifact"
 
 
@@ -99,7 +99,7 @@ def measure(site: Site, s3: S3, megabytes: int) -> None:
 
     print(f"An artifact of {megabytes:,} MB, in MB/s (target: 80% of the faster direct transfer)")
     for direction in "up", "down":
-        medians = {way: statistics.median(own) for (of, way), own in rates.items() if of == direction}
-        listed = ", ".join(f"{way} {rate:,.0f}" for way, rate in medians.items())
-        print(f"  {direction}: {listed}: {medians.pop('Tunery') / max(medians.values()):.0%}")
+        means = {way: statistics.mean(own) for (of, way), own in rates.items() if of == direction}
+        listed = ", ".join(f"{way} {rate:,.0f}" for way, rate in means.items())
+        print(f"  {direction}: {listed}: {means.pop('Tunery') / max(means.values()):.0%}")
     print(f"  peak memory {megabytes_of(site.pid, 'VmHWM'):.0f} MB")

@@ -191,8 +191,8 @@ macro_rules! select_jobs {
                             AND o.job_id IS NOT NULL
                             AND (o.priority > a.priority OR o.priority = a.priority AND split_part(o.job_id, '-', 2) <= j.arrival)
                     ) END AS queue_position
-             FROM jobs j JOIN clusters c ON c.id = j.cluster_id
-             LEFT JOIN attempts a ON a.job_id = j.id AND a.ended_at IS NULL ",
+             FROM jobs j JOIN clusters c ON c.id = j.cluster_id LEFT JOIN LATERAL (SELECT cluster_id, state, priority, detail,
+                 not_before FROM attempts WHERE job_id = j.id AND ended_at IS NULL OFFSET 0) a ON true ",
             $rest
         )
     };

@@ -82,6 +82,8 @@ impl Local {
             .arg(SCRIPT)
             .current_dir(&folder.path)
             .env_clear()
+            // This machine has other work. A thread that spins takes the core from the one that it waits for.
+            .env("OMP_WAIT_POLICY", "PASSIVE")
             .envs(inherited(&["TMPDIR", "CUDA_VISIBLE_DEVICES"]));
         // Its own process group keeps a Ctrl-C at the terminal from reaching it before the worker does.
         let mut child = command.stdin(alive).stdout(log.try_clone()?).stderr(log).process_group(0).spawn()?;

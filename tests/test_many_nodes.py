@@ -13,7 +13,8 @@ from harness.lessons import ENDLESS
 from harness.waiting import until
 
 TWO_NODES = {"nodes": 2, "cpus_per_node": 1}
-BRIEFLY = {"max_steps": 12, "learning_rate": 5e-3}
+# A CPU that has bf16 would use it, and its rounding alone is more than the runs may differ by.
+BRIEFLY = {"max_steps": 12, "learning_rate": 5e-3, "precision": "fp32"}
 
 
 def test_two_nodes_give_the_losses_of_one_even_beside_another_distributed_job(service, slurm, tmp_path):

@@ -31,11 +31,14 @@ struct Row {
 }
 
 /// A look at a cluster costs as much as it has attempts, and a busy service always has a reason for another. So
-/// long polls rest after a slow one, and changes share the next.
+/// the long polls of a crowded cluster rest after a slow one, and changes share the next.
 #[derive(Default)]
 pub(crate) struct Rests(Mutex<HashMap<String, Instant>>);
 
 impl Rests {
+    /// With fewer assignments, a slow look means only a busy machine.
+    const CROWD: usize = 32;
+
     fn begin(&self, cluster_id: &str, look_took: Duration) {
         let rest = look_took.saturating_sub(Duration::from_millis(10)) * 10;
         self.0
@@ -73,7 +76,9 @@ impl Service {
                 None => Desired::default(),
             };
             let revision = Sha256::of_json(&desired);
-            self.rests.begin(&worker.cluster_id, began.elapsed());
+            if desired.assignments.len() >= Rests::CROWD {
+                self.rests.begin(&worker.cluster_id, began.elapsed());
+            }
             let news = request.known_revision.as_ref() != Some(&revision);
             let waiting =
                 self.shutdown.run_until_cancelled(tokio::time::timeout_at(deadline, changes.wait()));

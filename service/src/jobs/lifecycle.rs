@@ -102,7 +102,9 @@ impl JobRow {
         let is_new_pause = paused_by.is_some() && paused_by != self.paused_by;
         (self.status, self.paused_by) = (status, paused_by);
         let detail = match paused_by {
-            Some(Cause::Budget) => "Paused: the project's GPU-hour budget for this month is spent.",
+            Some(Cause::Budget) => {
+                "Paused: the project's GPU-hour budget for this month is spent. An instance admin can raise it."
+            }
             Some(_) => "Paused. Resuming it goes on from its newest checkpoint.",
             None => status.detail(),
         };

@@ -229,11 +229,11 @@ impl Row {
             (None, None, Some(_)) if state == AttemptState::Running => {
                 "Pausing: it stops once it has saved its work.".into()
             }
-            (None, None, Some(_)) => self.status_detail.clone(),
-            (None, Some(_), _) if self.backing_off == Some(true) => {
+            (None, _, Some(_)) => self.status_detail.clone(),
+            (None, Some(_), None) if self.backing_off == Some(true) => {
                 "Waiting a while before it is tried again.".into()
             }
-            (None, Some(place), _) => format!("{detail} It is number {place} in the queue."),
+            (None, Some(place), None) => format!("{detail} It is number {place} in the queue."),
             (None, None, None) => detail.clone(),
         }
     }

@@ -108,7 +108,7 @@ def test_an_interrupted_restore_starts_no_service_and_can_be_repeated(saved, bac
     assert "another restore" in target.refusal("admin", *restore[:-1], "copy")
 
     target.admin(*restore)
-    assert not s3.client.list_multipart_uploads(Bucket=target.bucket).get("Uploads")
+    assert not s3.unfinished(target.bucket)
     with target.serving(saved.key) as client:
         assert [content(client, file) for file in saved.files] == CONTENTS
 

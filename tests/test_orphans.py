@@ -93,8 +93,7 @@ def test_a_write_cut_off_by_kill_9_leaves_nothing_for_good(kind, tmp_path, postg
     place, killed = Place(tmp_path, postgres, s3 if kind == "bucket" else None), threading.Event()
 
     def taking_room():
-        unfinished = s3.client.list_multipart_uploads(Bucket=place.bucket) if kind == "bucket" else {}
-        return place.stored() | {upload["Key"] for upload in unfinished.get("Uploads", [])}
+        return place.stored() | set(s3.unfinished(place.bucket) if kind == "bucket" else [])
 
     def body():
         yield b'--cut\r\nContent-Disposition: form-data; name="purpose"\r\n\r\nuser_data\r\n'

@@ -31,9 +31,8 @@ def tables_naming(service, text):
 
 def objects(s3, service, project):
     place = {"Bucket": service.bucket, "Prefix": f"objects/projects/{project}/"}
-    unfinished = s3.client.list_multipart_uploads(Bucket=service.bucket).get("Uploads", [])
-    found = s3.client.list_objects_v2(**place).get("Contents", []) + unfinished
-    return [item["Key"] for item in found if project in item["Key"]]
+    found = [item["Key"] for item in s3.client.list_objects_v2(**place).get("Contents", [])]
+    return [key for key in found + s3.unfinished(service.bucket) if project in key]
 
 
 def test_no_table_that_refers_to_projects_is_forgotten_and_no_project_goes_by_mistake(service):

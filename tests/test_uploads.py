@@ -124,12 +124,11 @@ def test_abandoned_cancelled_and_joined_parts_are_cleaned_away(tmp_path, postgre
         abandoned, _ = send(b"a" * 103)
         part = begin_direct(client, 104)["direct_parts"][0]
         assert put(part, b"d" * 104).is_success
+        s3.client.create_bucket(Bucket="neighbour")
+        s3.client.create_multipart_upload(Bucket="neighbour", Key="objects/not-ours")
 
-        def unfinished():
-            return s3.client.list_multipart_uploads(Bucket=setup.bucket).get("Uploads")
-
-        assert unfinished() and 103 in s3.sizes(setup.bucket)
-        until(lambda: not unfinished() and not {101, 102, 103} & set(s3.sizes(setup.bucket)))
+        assert len(s3.unfinished(setup.bucket)) == 1 and 103 in s3.sizes(setup.bucket)
+        until(lambda: not s3.unfinished(setup.bucket) and not {101, 102, 103} & set(s3.sizes(setup.bucket)))
         with pytest.raises(openai.ConflictError, match="expired"):
             uploads.complete(abandoned, part_ids=[])
         assert [client.openai.files.content(file_id).content for file_id in kept] == [DATA, DATA + b"\n"]

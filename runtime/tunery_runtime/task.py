@@ -1,5 +1,6 @@
 """How a built-in task starts and ends."""
 
+import atexit
 import errno
 import gc
 import json
@@ -18,6 +19,9 @@ Task = dict[str, Any]
 # Left on, transformers would fetch kernels from the Hub and run them. It would also undo every replaced
 # `forward` whenever a model changes between training and evaluation.
 os.environ["USE_HUB_KERNELS"] = "NO"
+
+# Extensions complain of leaks if what `importing` froze outlives the interpreter.
+atexit.register(gc.unfreeze)
 
 
 class InputError(Exception):

@@ -136,6 +136,18 @@ class S3(Server):
         except (botocore.exceptions.BotoCoreError, botocore.exceptions.ClientError):
             return False
 
+    def unfinished(self, bucket):
+        """The keys of its multipart uploads. MinIO lists every bucket's, but finds only this one's parts."""
+
+        def is_here(upload):
+            try:
+                return self.client.list_parts(Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])
+            except self.client.exceptions.NoSuchUpload:
+                return False
+
+        listed = self.client.list_multipart_uploads(Bucket=bucket).get("Uploads", [])
+        return [upload["Key"] for upload in listed if is_here(upload)]
+
     def sizes(self, bucket):
         return [item["Size"] for item in self.client.list_objects_v2(Bucket=bucket).get("Contents", [])]
 

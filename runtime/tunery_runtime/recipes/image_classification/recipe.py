@@ -35,6 +35,8 @@ class ImageClassification(Classification[ImageClassifier]):
             if hasattr(layer, "running_var") and not isinstance(layer, AuxiliaryTrainingWrapper):
                 # An adapter's file has no place for the base's statistics.
                 self._norms[layer] = not self._lora or self._classifier.is_in_head(name)
+            if hardware.device.type == "cpu" and hardware.precision == "bf16" and _shrinks(layer):
+                layer.register_forward_pre_hook(_at_least_two_wide)
 
     def _logits(self, split: Split, examples: list[int], epoch: int) -> torch.Tensor:
         measures = self.model.training and len(examples) >= SMALLEST_NORMALISED_PASS
@@ -59,6 +61,21 @@ class ImageClassification(Classification[ImageClassifier]):
 
 def load(task: Task, hardware: Hardware) -> Recipe:
     return ImageClassification(task, hardware)
+
+
+def _shrinks(layer: torch.nn.Module) -> bool:
+    """A strided convolution that is centred on its pixel, with zeros around the picture."""
+    if type(layer) is not torch.nn.Conv2d or layer.padding_mode != "zeros" or min(layer.stride) == 1:
+        return False
+    return tuple(layer.kernel_size) == tuple(2 * int(side) + 1 for side in layer.padding)
+
+
+def _at_least_two_wide(_: torch.nn.Module, inputs: tuple[torch.Tensor]) -> tuple[torch.Tensor]:
+    """On one pixel, torch's native bf16 gives its weights a false gradient. Added zeros change no output."""
+    height, width = inputs[0].shape[-2:]
+    if min(height, width) > 1:
+        return inputs
+    return (torch.nn.functional.pad(inputs[0], (0, int(width == 1), 0, int(height == 1))),)
 
 
 def _varied(picture: Image.Image, random: np.random.Generator) -> Image.Image:

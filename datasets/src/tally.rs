@@ -27,7 +27,6 @@ pub struct Tally {
     label_changes: u64,
     with_system: u64,
     first_without_system: Option<Place>,
-    run_together: u64,
 }
 
 impl Tally {
@@ -40,7 +39,6 @@ impl Tally {
             label_changes: 0,
             with_system: 0,
             first_without_system: None,
-            run_together: 0,
         }
     }
 
@@ -53,7 +51,6 @@ impl Tally {
             self.lengths.add(facts.chars);
         }
         self.with_system += u64::from(facts.has_system);
-        self.run_together += u64::from(facts.runs_together);
         if !facts.has_system && self.first_without_system.is_none() {
             self.first_without_system = Some(place.clone());
         }
@@ -87,13 +84,6 @@ impl Tally {
                 "This record has no system turn, though {others} of {records} do. Add one if it was lost."
             );
             report.note(Severity::Warning, &place, flaw("no_system_turn", message));
-        }
-        if self.run_together * 2 > records {
-            report.warn(
-                "no_separator",
-                "No space or line break separates prompts from completions. A chat template keeps them \
-                 apart; for a model without one, end each prompt with a line break.",
-            );
         }
         if report.undesirable_records > 0 && report.layout == Some(Layout::Preference) {
             let (ties, all) = (report.undesirable_records, report.records);

@@ -10,8 +10,6 @@ pub struct Facts {
     /// Not to be learnt: an answer to avoid, or a pair without a winner.
     pub undesirable: bool,
     pub has_system: bool,
-    /// No white space separates the prompt from the completion.
-    pub runs_together: bool,
     /// Its image is in a part of the archive that is not being read, so it is no record of this file.
     pub in_other_split: bool,
     pub warnings: Vec<Flaw>,

@@ -237,7 +237,7 @@ impl Plan {
         facts: &mut Facts,
         out: &mut String,
     ) -> Result<(), Flaw> {
-        let (mut prompt_ends_open, mut image_hash) = (false, None);
+        let mut image_hash = None;
         for (index, &field) in Field::required(self.layout).iter().enumerate() {
             let value = self.require(field, record)?;
             out.push(if index == 0 { '{' } else { ',' });
@@ -262,9 +262,7 @@ impl Plan {
                     facts.count(text);
                     if field == Field::Completion {
                         facts.check_answer(text);
-                        facts.runs_together = prompt_ends_open && !text.starts_with(char::is_whitespace);
                     }
-                    prompt_ends_open = !text.ends_with(char::is_whitespace);
                     json::write_text(out, text);
                 }
             }

@@ -86,7 +86,7 @@ fn check_findings(name: &str, file: &[u8], read: &Read) {
         }
         "mlx_wwdc25_valid.jsonl" => {
             assert_eq!((report.distinct_prompts, report.duplicates), (44, 21));
-            assert_eq!((read.count("repeated_prompts"), read.count("no_separator")), (1, 1));
+            assert_eq!(read.count("repeated_prompts"), 1);
         }
         "torchtune_hh_rlhf_tiny.json" => {
             assert_eq!((messages().count(), &read.records[0]["chosen"][0]), (1, &assistant("Fix the hole.")));

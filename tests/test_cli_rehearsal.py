@@ -24,7 +24,7 @@ if "baseline" in flaws:
     job.log(0, loss=9)
 while step < 6:
     step += 1
-    if "silent" not in flaws:
+    if "silent" not in flaws and ("late" not in flaws or step > 4):
         job.log(step, loss=1 / step)
     if first and step == 3:
         while not job.should_suspend():
@@ -65,6 +65,11 @@ def test_a_script_is_suspended_and_seen_to_resume(shell):
 @pytest.mark.parametrize("habit", ["baseline", "epochs", "silent"])
 def test_sound_habits_are_not_taken_for_faults(shell, habit):
     assert rehearse(shell, "--", "python", "train.py", habit)["ok"]
+
+
+def test_a_script_that_was_suspended_before_its_first_log_is_not_said_to_log_nothing(shell):
+    result = shell.run("run", "--local", "--suspend-seconds", 0, "--", "python", "train.py", "late")
+    assert "the first step that it logged was 5." in result.stderr
 
 
 @pytest.mark.parametrize(

@@ -9,11 +9,12 @@ import tunery
 from harness import flaky, process_tree
 from harness.lessons import TINY
 from harness.scripted import adapter_files
+from harness.terminals import Shell
 
 pytestmark = pytest.mark.usefixtures("own_home")
 
 
-def test_chat_waits_for_a_cold_start_and_streams(scripted_hpc, scripted):
+def test_chat_waits_for_a_cold_start_and_streams(scripted_hpc, scripted, tmp_path):
     with scripted_hpc(TUNERY_COLD_START_SECONDS="1") as service, flaky.Proxy(service.client.url) as proxy:
         sdk = tunery.Client(proxy.url, service.client.key, max_retries=0)
         one, two = (
@@ -43,6 +44,8 @@ def test_chat_waits_for_a_cold_start_and_streams(scripted_hpc, scripted):
         ]
         assert sdk.model_aliases.delete("bot:prod").deleted and sdk.models.delete(two).deleted
         assert {model.id for model in sdk.models.list()} == {one, sdk.models.get(TINY).id}
+        rows = Shell(tmp_path, service.client).run("models").stdout.splitlines()[1:]
+        assert dict(row.split()[:2] for row in rows) == {one: "imported", TINY: "base"}
 
         with scripted.ordered("gate") as gate:
             for _ in tunery.Client(service.client.url, service.client.key).chat_stream(

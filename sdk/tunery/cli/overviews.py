@@ -24,7 +24,8 @@ _MEASURES: dict[str, Callable[[Any], str]] = {
 
 def models(args: Namespace) -> None:
     def row(model: Model) -> tuple[object, ...]:
-        kind = f"alias of {model.alias_of}" if model.alias_of else model.method or "base"
+        made_by = model.method or ("imported" if model.parent else "base")
+        kind = f"alias of {model.alias_of}" if model.alias_of else made_by
         return model.id, kind, words.ago(model.created)
 
     empty = "No models yet. Make one with `tunery tune DATA --model MODEL`."

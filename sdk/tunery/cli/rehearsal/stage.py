@@ -70,6 +70,8 @@ def prepare(args: Namespace, job: CommandJob, scratch: Path) -> Stage:
     if distribution and _LAUNCHER.search(body["command"]):
         terminal.note("The command has its own launcher, which here starts the processes.", "yellow")
         distribution, processes = None, 1
+    # As on the local cluster: this machine has other work, which spinning threads would fight with.
+    env.setdefault("OMP_WAIT_POLICY", "PASSIVE")
     if processes > 1:
         env.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // processes)))
         if not shutil.which("nvidia-smi"):

@@ -114,6 +114,10 @@ def of_restart(before: Attempt, attempt: Attempt, checkpoint: Checkpoint, ended:
         return None
     if not asked:
         return _began_again(checkpoint, asked, "it never asked for its checkpoint")
+    if steps:
+        return Verdict(
+            None, f"It asked for its checkpoint, and the first step that it logged was {steps[0]}."
+        )
     return Verdict(None, "It asked for its checkpoint, but gave job.log() no steps to show where it went on.")
 
 

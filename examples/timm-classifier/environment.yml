@@ -3,8 +3,7 @@ channels: [conda-forge]
 dependencies:
   - python=3.11
   - pip
-  # PyPI's torch brings CUDA along. conda picks its build by the driver of the machine that installs it,
-  # which is a login node, often without one.
+  # PyPI's torch brings CUDA along, so this file suits nodes with GPUs and without.
   - pip:
       - accelerate==1.16.0
       - timm==1.0.32

@@ -4,6 +4,7 @@ import atexit
 import errno
 import gc
 import json
+import logging
 import os
 import sys
 import traceback
@@ -19,6 +20,8 @@ Task = dict[str, Any]
 # Left on, transformers would fetch kernels from the Hub and run them. It would also undo every replaced
 # `forward` whenever a model changes between training and evaluation.
 os.environ["USE_HUB_KERNELS"] = "NO"
+# bitsandbytes asks the Hub for one regardless. Offline it gets none, and urges a useless install.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 # Extensions complain of leaks if what `importing` froze outlives the interpreter.
 atexit.register(gc.unfreeze)

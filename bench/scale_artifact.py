@@ -18,7 +18,7 @@ from harness.servers import S3
 from processes import megabytes_of
 from scale_site import Site
 
-ROUNDS = 2
+ROUNDS = 3
 BUCKET, KEY = "direct", "artifact"
 
 
@@ -46,9 +46,16 @@ def upload(method: str, url: str, headers: dict[str, str], source: Path) -> byte
 
 def download(url: str, headers: dict[str, str], target: Path) -> None:
     buffer = memoryview(bytearray(1 << 20))
-    with answer("GET", url, headers, None) as response, target.open("wb") as file:
+    with answer("GET", url, headers, None) as response, target.open("r+b") as file:
         while count := response.readinto(buffer):
             file.write(buffer[:count])
+
+
+def blank(path: Path, megabytes: int) -> None:
+    """Downloads overwrite this. On a virtual machine, a new file's pages can cost more than the transfer."""
+    path.touch()
+    with path.open("r+b") as file:
+        file.writelines([bytes(10**6)] * megabytes)
 
 
 def sha256(path: Path) -> str:
@@ -66,12 +73,13 @@ def measure(site: Site, s3: S3, megabytes: int) -> None:
 
     @contextmanager
     def timed(direction: str, way: str) -> Iterator[None]:
+        if direction == "down":
+            blank(copy, megabytes)
         started = time.perf_counter()
         yield
         rates[direction, way].append(megabytes / (time.perf_counter() - started))
         if direction == "down":
             assert sha256(copy) == content["sha256"]
-            copy.unlink()
 
     def signed(operation: str) -> str:
         return s3.client.generate_presigned_url(operation, {"Bucket": BUCKET, "Key": KEY})
@@ -84,8 +92,8 @@ def measure(site: Site, s3: S3, megabytes: int) -> None:
         s3.client.delete_object(Bucket=BUCKET, Key=KEY)
         with timed("up", "boto3"):
             s3.client.upload_file(source, BUCKET, KEY)
-        with timed("down", "boto3"):
-            s3.client.download_file(BUCKET, KEY, copy)
+        with timed("down", "boto3"), copy.open("r+b") as file:
+            s3.client.download_fileobj(BUCKET, KEY, file)
         s3.client.delete_object(Bucket=BUCKET, Key=KEY)
 
         job = lab.submit()
@@ -99,7 +107,7 @@ def measure(site: Site, s3: S3, megabytes: int) -> None:
 
     print(f"An artifact of {megabytes:,} MB, in MB/s (target: 80% of the faster direct transfer)")
     for direction in "up", "down":
-        means = {way: statistics.mean(own) for (of, way), own in rates.items() if of == direction}
-        listed = ", ".join(f"{way} {rate:,.0f}" for way, rate in means.items())
-        print(f"  {direction}: {listed}: {means.pop('Tunery') / max(means.values()):.0%}")
+        usual = {way: statistics.median(own) for (of, way), own in rates.items() if of == direction}
+        listed = ", ".join(f"{way} {rate:,.0f}" for way, rate in usual.items())
+        print(f"  {direction}: {listed}: {usual.pop('Tunery') / max(usual.values()):.0%}")
     print(f"  peak memory {megabytes_of(site.pid, 'VmHWM'):.0f} MB")

@@ -7,7 +7,7 @@ use object_store::{
     ClientOptions, ObjectStore, RetryConfig, aws::AmazonS3Builder, azure::MicrosoftAzureBuilder,
     gcp::GoogleCloudStorageBuilder, local::LocalFileSystem, path::Path,
 };
-use url::Url;
+use url::{Host, Url};
 
 use super::Storage;
 
@@ -41,10 +41,17 @@ pub fn connect(url: &Url, instance_credentials: bool) -> anyhow::Result<Storage>
         }
         "s3" => {
             require_keys(&["AWS_ACCESS_KEY_ID"])?;
-            let plain_http = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"]
+            let plain: Vec<Url> = ["AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT"]
                 .iter()
-                .any(|name| env::var(name).is_ok_and(|endpoint| endpoint.starts_with("http://")));
-            let builder = AmazonS3Builder::from_env().with_client_options(client.with_allow_http(plain_http));
+                .filter_map(|name| Url::parse(&env::var(name).ok()?).ok())
+                .filter(|endpoint| endpoint.scheme() == "http")
+                .collect();
+            let mut builder =
+                AmazonS3Builder::from_env().with_client_options(client.with_allow_http(!plain.is_empty()));
+            // Signing a body has both ends hash it once more. That is worth it only where it could change on the way.
+            if env::var_os("AWS_UNSIGNED_PAYLOAD").is_none() {
+                builder = builder.with_unsigned_payload(plain.iter().all(is_on_this_machine));
+            }
             Arc::new(s3.insert(builder.with_url(url.as_str()).with_retry(retry).build()?).clone())
         }
         "az" => {
@@ -60,4 +67,24 @@ pub fn connect(url: &Url, instance_credentials: bool) -> anyhow::Result<Storage>
         other => bail!("unknown kind of storage {other}://; use file://, s3://, az:// or gs://"),
     };
     Ok(Storage { store, s3, folder: None, prefix: Path::from_url_path(url.path())? })
+}
+
+fn is_on_this_machine(endpoint: &Url) -> bool {
+    match endpoint.host() {
+        Some(Host::Ipv4(address)) => address.is_loopback(),
+        Some(Host::Ipv6(address)) => address.is_loopback(),
+        name => name == Some(Host::Domain("localhost")),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_loopback_counts_as_this_machine() {
+        let is_local = |host: &str| is_on_this_machine(&format!("http://{host}:9000").parse().unwrap());
+        assert_eq!(["127.0.0.1", "[::1]", "localhost"].map(is_local), [true; 3]);
+        assert_eq!(["storage", "192.0.2.1", "localhost.example"].map(is_local), [false; 3]);
+    }
 }

@@ -82,6 +82,9 @@ class Postgres(Server):
         if account:
             shutil.chown(folder, "nobody")
         initdb = [program("initdb"), "-D", "data", "-U", "test", "-A", "scram-sha-256", "--pwfile=password"]
+        if not durable:
+            # An unoptimised client would spend longer on each login than on most tests' queries.
+            initdb += ["-c", "scram_iterations=1"]
         subprocess.run([*initdb, "-E", "UTF8", "-N"], cwd=folder, check=True, capture_output=True, **account)
         server = [program("postgres"), "-D", "data", "-p", self._port, "-h", "127.0.0.1", "-k", ""]
         super().__init__(server if durable else [*server, "-F"], cwd=folder, **account)

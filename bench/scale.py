@@ -67,7 +67,7 @@ async def measure(site: Site, rows: list[str], size: float) -> None:
         fleet = Fleet(http, site.admin, round(PROJECTS * size))
         await fleet.start(RUNNING_A_PROJECT)
         # Autovacuum would within a minute. Until then, plans are for the tables as they were, all but empty.
-        await site.sql("ANALYZE job_events, job_volumes, curve_summaries, api_keys, projects, clusters")
+        await site.sql("ANALYZE jobs, attempts, job_events, curve_summaries, api_keys, projects, clusters")
         polls = [group.create_task(worker.keep_polling()) for worker in fleet.workers]
         for name, row in FLEET_ROWS.items():
             if name in rows:

@@ -52,6 +52,12 @@ CREATE TABLE jobs (
     counted_tokens   bigint NOT NULL DEFAULT 0,
     last_event       bigint NOT NULL DEFAULT 0,
     highest_step     bigint NOT NULL DEFAULT -1,
+    -- How much of each kind its attempts have put in job_events, and the kinds of which it has said that some went.
+    log_bytes        bigint NOT NULL DEFAULT 0,
+    message_bytes    bigint NOT NULL DEFAULT 0,
+    metrics_bytes    bigint NOT NULL DEFAULT 0,
+    telemetry_bytes  bigint NOT NULL DEFAULT 0,
+    cut_kinds        text[] NOT NULL DEFAULT '{}',
     -- Interruptions since the last new checkpoint.
     setbacks         integer NOT NULL DEFAULT 0,
     memory_level     integer NOT NULL DEFAULT 0,
@@ -94,7 +100,7 @@ CREATE INDEX ON job_inputs (blob_id);
 -- Everything that a job says. Entries are numbered under the job's row lock, so they become visible in
 -- order, and neither paging nor a stream misses any.
 CREATE TABLE job_events (
-    job_id     text NOT NULL REFERENCES jobs ON DELETE CASCADE,
+    job_id     text NOT NULL,
     number     bigint NOT NULL,
     kind       text NOT NULL CHECK (kind IN ('message', 'metrics', 'rewind', 'log', 'telemetry')),
     created_at timestamptz NOT NULL,
@@ -103,7 +109,10 @@ CREATE TABLE job_events (
     node       integer,
     step       bigint,
     text       text,
-    data       jsonb,
+    -- Not jsonb, whose numbers cost more to convert than the row does to store.
+    data       json,
+    -- Its data has a validation loss.
+    validates  boolean NOT NULL DEFAULT false,
     -- This step was reported before, by an attempt that was interrupted.
     repeated   boolean NOT NULL DEFAULT false,
     -- The job went back to a checkpoint before this step.
@@ -111,18 +120,16 @@ CREATE TABLE job_events (
     PRIMARY KEY (job_id, number)
 );
 CREATE INDEX ON job_events (job_id, kind, number) WHERE kind IN ('message', 'log', 'telemetry');
-CREATE INDEX ON job_events (job_id, number) WHERE kind = 'metrics' AND data ? 'full_valid_loss';
+CREATE INDEX ON job_events (job_id, number) WHERE validates;
 
--- How much of each kind a job's attempts have put in job_events: never less than is there.
-CREATE TABLE job_volumes (
-    job_id     text NOT NULL REFERENCES jobs ON DELETE CASCADE,
-    kind       text NOT NULL,
-    bytes      bigint NOT NULL,
-    counted_to bigint NOT NULL,
-    -- The job's events say that some were dropped.
-    told       boolean NOT NULL DEFAULT false,
-    PRIMARY KEY (job_id, kind)
-);
+-- In place of a foreign key, which would look the job up for each entry. Numbering them has just found it.
+CREATE FUNCTION delete_job_events() RETURNS trigger LANGUAGE plpgsql AS $$
+BEGIN
+    DELETE FROM job_events WHERE job_id = OLD.id;
+    RETURN NULL;
+END $$;
+
+CREATE TRIGGER cascade_to_events AFTER DELETE ON jobs FOR EACH ROW EXECUTE FUNCTION delete_job_events();
 
 -- The extremes and means of each curve within `span` entries of job_events, from the number `start` on.
 CREATE TABLE curve_summaries (

@@ -94,7 +94,7 @@ pub(crate) async fn record<'a>(
     .bind(if details.is_object() { text::storable_json(details) } else { Map::new().into() })
     .bind(request_id)
     .bind(address)
-.bind(if matches!(actor, Actor::Stranger) { ActorKind::Stranger } else { ActorKind::Operator })
+    .bind(if matches!(actor, Actor::Stranger) { ActorKind::Stranger } else { ActorKind::Operator })
     .execute(tx)
     .await?;
     Ok(())

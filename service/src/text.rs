@@ -30,11 +30,22 @@ pub fn storable(text: &str) -> String {
     text.replace('\0', "\u{fffd}")
 }
 
-pub fn storable_json(value: Value) -> Value {
+pub fn storable_json(mut value: Value) -> Value {
+    mend(&mut value);
+    value
+}
+
+fn mend(value: &mut Value) {
     match value {
-        Value::String(text) => storable(&text).into(),
-        Value::Array(items) => items.into_iter().map(storable_json).collect(),
-        Value::Object(fields) => fields.into_iter().map(|(k, v)| (storable(&k), storable_json(v))).collect(),
-        other => other,
+        Value::String(text) if text.contains('\0') => *text = storable(text),
+        Value::Array(items) => items.iter_mut().for_each(mend),
+        Value::Object(fields) => {
+            if fields.keys().any(|name| name.contains('\0')) {
+                *fields =
+                    std::mem::take(fields).into_iter().map(|(name, own)| (storable(&name), own)).collect();
+            }
+            fields.values_mut().for_each(mend);
+        }
+        _ => {}
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use sqlx::{FromRow, PgExecutor, PgPool};
+use sqlx::{FromRow, PgConnection};
 use tunery_protocol::{content::Sha256, secret::Secret};
 
 use super::{
@@ -33,7 +33,7 @@ impl Lookup for Credential {
     /// Of an API key. A fast hash is enough: keys are long and random, unlike passwords.
     type Key = Sha256;
 
-    async fn find_all(db: &PgPool, keys: &[Sha256]) -> sqlx::Result<Vec<Placed<Self>>> {
+    async fn find_all(db: &mut PgConnection, keys: &[Sha256]) -> sqlx::Result<Vec<Placed<Self>>> {
         sqlx::query_as(
             "SELECT place, k.* FROM unnest((SELECT $1::text[])) WITH ORDINALITY AS wanted (hash, place), LATERAL (
                  SELECT id AS key_id, user_id, instance_admin, project_id, role, expires_at AS horizon,
@@ -79,7 +79,9 @@ impl Service {
         loop {
             tokio::time::sleep(RECHECK).await;
             // While the database is away, nothing can have been revoked.
-            if let Err(refusal @ Error::Refused(_)) = confirm(self.db(), caller, role).await {
+            if let Ok(now) = self.standings.find(self.db(), Standing::key(caller)).await
+                && let Err(refusal) = Standing::confirm(now, caller, role)
+            {
                 return refusal;
             }
         }
@@ -89,7 +91,7 @@ impl Service {
 impl Database {
     /// For API keys alone.
     pub async fn authenticate(&self, key: &Secret) -> Result<Caller> {
-        let found = lookups::alone(&self.0, Sha256::of(key.expose())).await?;
+        let found = lookups::alone(&mut *self.0.acquire().await?, Sha256::of(key.expose())).await?.pop();
         self.enter(self.identify_key(found).await?, None).await
     }
 
@@ -137,25 +139,54 @@ impl Database {
     }
 }
 
-/// Whether a caller that was let in earlier still has `needed`, and is still the admin that it was.
-pub(super) async fn confirm(db: impl PgExecutor<'_>, caller: &Caller, needed: Role) -> Result<()> {
-    let now: Option<(Option<Role>, bool)> = sqlx::query_as(
-        "SELECT role, instance_admin FROM live_keys WHERE id = $1
-         UNION ALL
-         SELECT role_of(user_id, $2), instance_admin FROM sessions s JOIN users u ON u.id = user_id
-         WHERE s.id = $1 AND expires_at > now() AND NOT disabled",
-    )
-    .bind(&caller.key_id)
-    .bind(&caller.project_id)
-    .fetch_optional(db)
-    .await?;
-    let (role, instance_admin) = now.ok_or_else(if caller.is_session { session_ended } else { key_ended })?;
-    let role = role.ok_or_else(|| no_such_project(&caller.project_id))?;
-    let present = Caller { role, instance_admin, ..caller.clone() };
-    if caller.instance_admin {
-        present.require_instance_admin()?;
+/// What a caller that was let in earlier is now.
+#[derive(FromRow)]
+pub(crate) struct Standing {
+    role: Option<Role>,
+    instance_admin: bool,
+}
+
+impl Lookup for Standing {
+    /// The id of a key or of a session, and a project's.
+    type Key = (String, String);
+
+    async fn find_all(db: &mut PgConnection, keys: &[Self::Key]) -> sqlx::Result<Vec<Placed<Self>>> {
+        sqlx::query_as(
+            "SELECT place, found.* FROM unnest((SELECT $1::text[]), (SELECT $2::text[]))
+                 WITH ORDINALITY AS wanted (key, project, place), LATERAL (
+                 SELECT role, instance_admin FROM live_keys WHERE id = key
+                 UNION ALL
+                 SELECT role_of(user_id, project), instance_admin FROM sessions s JOIN users u ON u.id = user_id
+                 WHERE s.id = key AND expires_at > now() AND NOT disabled OFFSET 0) found",
+        )
+        .bind(column(keys, |(key_id, _)| key_id))
+        .bind(column(keys, |(_, project_id)| project_id))
+        .fetch_all(db)
+        .await
     }
-    present.require(needed)
+}
+
+impl Standing {
+    fn key(caller: &Caller) -> (String, String) {
+        (caller.key_id.clone(), caller.project_id.clone())
+    }
+
+    /// Whether the caller still has `needed`, and is still the admin that it was.
+    fn confirm(now: Option<Self>, caller: &Caller, needed: Role) -> Result<()> {
+        let Self { role, instance_admin } =
+            now.ok_or_else(if caller.is_session { session_ended } else { key_ended })?;
+        let role = role.ok_or_else(|| no_such_project(&caller.project_id))?;
+        let present = Caller { role, instance_admin, ..caller.clone() };
+        if caller.instance_admin {
+            present.require_instance_admin()?;
+        }
+        present.require(needed)
+    }
+}
+
+/// Whether the caller is still all that it was when it was let in.
+pub(super) async fn confirm(db: &mut PgConnection, caller: &Caller) -> Result<()> {
+    Standing::confirm(lookups::alone(db, Standing::key(caller)).await?.pop(), caller, caller.role)
 }
 
 fn key_ended() -> Error {

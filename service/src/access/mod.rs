@@ -21,7 +21,7 @@ use std::time::Duration;
 use tunery_protocol::secret::Secret;
 use url::Url;
 
-pub(crate) use self::credentials::{Credential, RECHECK};
+pub(crate) use self::credentials::{Credential, RECHECK, Standing};
 pub use self::{
     caller::{Caller, Identity, Person, Role},
     projects::{DEFAULT_PROJECT, NewProject, Project, ProjectName},
@@ -71,7 +71,7 @@ impl Database {
         let mut tx = self.0.begin().await?;
         sqlx::query("SELECT pg_advisory_xact_lock(hashtext('tunery access'))").execute(&mut *tx).await?;
         if let Actor::Caller(caller) = actor {
-            credentials::confirm(&mut *tx, caller, caller.role).await?;
+            credentials::confirm(&mut tx, caller).await?;
         }
         Ok(tx)
     }

@@ -31,16 +31,16 @@ struct Row {
 }
 
 /// A look at a cluster costs as much as it has attempts, and a busy service always has a reason for another. So
-/// the long polls of a crowded cluster rest after a slow one, and changes share the next.
+/// the long polls of a crowded cluster rest after each, and changes share the next.
 #[derive(Default)]
 pub(crate) struct Rests(Mutex<HashMap<String, Instant>>);
 
 impl Rests {
-    /// With fewer assignments, a slow look means only a busy machine.
+    /// With fewer assignments a look is cheap, and a slow one means only a busy machine.
     const CROWD: usize = 32;
 
     fn begin(&self, cluster_id: &str, look_took: Duration) {
-        let rest = look_took.saturating_sub(Duration::from_millis(10)) * 10;
+        let rest = look_took * 10;
         self.0
             .lock()
             .unwrap()

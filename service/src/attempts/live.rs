@@ -6,7 +6,11 @@ use sqlx::{FromRow, PgExecutor};
 use tunery_protocol::{run_folder::Cause, worker::codes};
 
 use super::{AttemptKind, AttemptState};
-use crate::{Database, Error, Result, Transaction, clusters::Worker, jobs::JobRow};
+use crate::{
+    Database, Error, Result, Transaction,
+    clusters::Worker,
+    jobs::{JobRow, job_columns},
+};
 
 #[derive(FromRow)]
 pub(super) struct LiveAttempt {
@@ -38,7 +42,7 @@ impl LiveAttempt {
         worker.require_lease()?;
         // Naming `ended_at` keeps it to a look-up by id, however few live attempts the statistics show.
         Ok(sqlx::query_as(
-            "SELECT a.* FROM unnest($1::text[]) AS wanted, LATERAL (
+            "SELECT a.* FROM unnest((SELECT $1::text[])) AS wanted, LATERAL (
                  SELECT id, project_id, job_id, deployment_id, number, kind, state, cause, resumed_from_step, last_step,
                         saved_step, offsets FROM attempts
                  WHERE id = wanted AND cluster_id = $2 AND state <> 'waiting' AND ended_at IS NULL FOR NO KEY UPDATE) a",
@@ -62,12 +66,13 @@ impl LiveAttempt {
             #[sqlx(flatten)]
             job: JobRow,
         }
-        let owners: Vec<Owner> = sqlx::query_as(
-            "SELECT attempt_id, j.* FROM unnest($1::text[]) AS attempt_id, LATERAL (
-                 SELECT *, preflight IS NOT NULL AS is_prepared FROM jobs
+        let owners: Vec<Owner> = sqlx::query_as(concat!(
+            "SELECT attempt_id, j.* FROM unnest((SELECT $1::text[])) AS attempt_id, LATERAL (SELECT ",
+            job_columns!(),
+            " FROM jobs
                  WHERE id = (SELECT job_id FROM attempts WHERE id = attempt_id AND cluster_id = $2 AND ended_at IS NULL)
                  FOR NO KEY UPDATE SKIP LOCKED) j",
-        )
+        ))
         .bind(ids)
         .bind(&worker.cluster_id)
         .fetch_all(&mut **tx)
@@ -92,10 +97,11 @@ pub(super) struct Locked {
 impl Database {
     pub(super) async fn lock_attempt(&self, worker: &Worker, id: &str) -> Result<Locked> {
         let mut tx = self.0.begin().await?;
-        let job: Option<JobRow> = sqlx::query_as(
-            "SELECT *, preflight IS NOT NULL AS is_prepared FROM jobs
-             WHERE id = (SELECT job_id FROM attempts WHERE id = $1 AND cluster_id = $2) FOR NO KEY UPDATE",
-        )
+        let job: Option<JobRow> = sqlx::query_as(concat!(
+            "SELECT ",
+            job_columns!(),
+            " FROM jobs WHERE id = (SELECT job_id FROM attempts WHERE id = $1 AND cluster_id = $2) FOR NO KEY UPDATE",
+        ))
         .bind(id)
         .bind(&worker.cluster_id)
         .fetch_optional(&mut *tx)

@@ -134,7 +134,7 @@ impl Service {
         .bind(details)
         .bind(starting)
         .bind(stopping)
-.bind(holders)
+        .bind(holders)
         .execute(&mut *tx)
         .await?;
         Ok(tx.commit().await?)

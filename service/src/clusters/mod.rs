@@ -21,7 +21,7 @@ pub use self::{
     view::{ClusterStatus, ClusterView, ExcludedNode},
     workers::Worker,
 };
-use crate::{Database, Error, RefusalKind, Result, Transaction, access::Caller, text, wire::Timestamp};
+use crate::{Error, RefusalKind, Result, Transaction, access::Caller, text, wire::Timestamp};
 
 #[derive(Debug, FromRow)]
 pub(crate) struct Cluster {
@@ -164,14 +164,15 @@ pub(crate) async fn exclude_node(
     .await?)
 }
 
-impl Database {
-    pub(crate) async fn choose_cluster(&self, caller: &Caller, name: Option<&str>) -> Result<Cluster> {
+impl Cluster {
+    /// Without a name, the project's default.
+    pub(crate) async fn choose(db: impl PgExecutor<'_>, caller: &Caller, name: Option<&str>) -> Result<Self> {
         let mut usable: Vec<Cluster> = sqlx::query_as(select_clusters!(
             "WHERE embedded OR id IN (SELECT cluster_id FROM cluster_grants WHERE project_id = $1)
              ORDER BY is_default DESC, id"
         ))
         .bind(&caller.project_id)
-        .fetch_all(&self.0)
+        .fetch_all(db)
         .await?;
         if let Some(index) = usable.iter().position(|cluster| name.is_none_or(|name| cluster.name == name)) {
             return Ok(usable.swap_remove(index));

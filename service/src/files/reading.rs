@@ -100,7 +100,7 @@ impl Service {
         .bind(read.map(|read| Json(&read.report)))
         .bind(read.map(|read| read.records.id))
         .bind(read.map(|read| &read.offsets))
-.bind(read.and_then(|read| Some(read.images.as_ref()?.id)))
+        .bind(read.and_then(|read| Some(read.images.as_ref()?.id)))
         .execute(&mut *tx)
         .await?;
         if settled.rows_affected() == 1 {

@@ -49,6 +49,35 @@ impl Datasets {
     }
 }
 
+/// What a job takes from its datasets, and what it has to say of them.
+pub(super) struct Intake {
+    training: Blob,
+    validation: Option<Blob>,
+    pictures: Vec<Blob>,
+    notes: Vec<(Level, String)>,
+}
+
+impl From<Datasets> for Intake {
+    fn from(Datasets { training, validation }: Datasets) -> Self {
+        let mut notes = Vec::new();
+        for (name, dataset) in [("training", Some(&training)), ("validation", validation.as_ref())] {
+            for why in dataset.into_iter().flat_map(|dataset| &dataset.warnings) {
+                notes.push((Level::Warn, format!("In the {name} file: {why}")));
+            }
+        }
+        let pictures =
+            validation.iter().chain([&training]).filter_map(|dataset| dataset.pictures.clone()).collect();
+        Self { training: training.records, validation: validation.map(|own| own.records), pictures, notes }
+    }
+}
+
+impl FineTune {
+    /// If so, its admission takes too long for a request to wait.
+    pub(super) fn needs_records_read(&self) -> bool {
+        self.validation_file.is_some() || self.hold_out
+    }
+}
+
 impl Dataset {
     async fn load(tx: &mut Transaction, project_id: &str, id: &str, spec: &FineTune) -> Result<Option<Self>> {
         let file = FileRow::load(&mut **tx, project_id, id).await?;
@@ -120,75 +149,56 @@ impl Service {
             return Ok(tx.commit().await.map(|()| status)?);
         }
         let spec = job.fine_tune()?;
-        let Some(Datasets { training, validation }) = Datasets::load(&mut tx, &job.project_id, spec).await?
-        else {
+        let Some(datasets) = Datasets::load(&mut tx, &job.project_id, spec).await? else {
             return Ok(Status::NotYet);
         };
         // What follows reads whole datasets, which is too long to hold a lock for.
         tx.commit().await?;
+        let examples = datasets.training.examples;
+        let intake = self.read_records(&job, datasets).await?;
 
-        let mut notes = Vec::new();
-        for (name, dataset) in [("training", Some(&training)), ("validation", validation.as_ref())] {
-            for why in dataset.into_iter().flat_map(|dataset| &dataset.warnings) {
-                notes.push((Level::Warn, format!("In the {name} file: {why}")));
+        let mut tx = self.db().begin().await?;
+        let mut job = JobRow::lock(&mut tx, id).await?;
+        if job.awaits_admission(&mut tx).await? {
+            if let Spec::FineTune(own) = &mut job.spec
+                && own.hyperparameters.is_none()
+            {
+                own.hyperparameters = Some(own.choices.resolve(own.method, examples));
+                let update = sqlx::query("UPDATE jobs SET spec = $2 WHERE id = $1");
+                update.bind(id).bind(Json(&job.spec)).execute(&mut *tx).await?;
             }
+            job.admit(&mut tx, intake).await?;
         }
-        let pictures: Vec<_> =
-            validation.iter().chain([&training]).filter_map(|dataset| dataset.pictures.clone()).collect();
-        let (mut training_records, mut validation_records) = (training.records, None);
-        if let Some(validation) = validation {
-            let (shared, all) =
-                (self.overlap(&training_records, &validation.records).await?, validation.count);
+        tx.commit().await?;
+        Ok(Status::Done)
+    }
+
+    /// Compares the validation records with the others, or else holds some out.
+    async fn read_records(&self, job: &JobRow, datasets: Datasets) -> Result<Intake> {
+        let (spec, count) = (job.fine_tune()?, datasets.validation.as_ref().map(|dataset| dataset.count));
+        let mut intake = Intake::from(datasets);
+        if let Some((validation, all)) = intake.validation.as_ref().zip(count) {
+            let shared = self.overlap(&intake.training, validation).await?;
             if shared > 0 {
                 let warning =
                     "validation records are also in the training file, so validation will flatter the model.";
-                notes.push((Level::Warn, format!("{shared} of {all} {warning}")));
+                intake.notes.push((Level::Warn, format!("{shared} of {all} {warning}")));
             }
-            validation_records = Some(validation.records);
         } else if spec.hold_out
-            && let Some((split, kept, held)) = self.hold_out(&job, &training_records).await?
+            && let Some((split, kept, held)) = self.hold_out(job, &intake.training).await?
         {
             let message = format!(
                 "Held out {} records for validation, leaving {} to train on. Set `hold_out` to false to train on all.",
                 split.validation, split.training
             );
-            notes.push((Level::Info, message));
-            (training_records, validation_records) = (kept, Some(held));
+            intake.notes.push((Level::Info, message));
+            (intake.training, intake.validation) = (kept, Some(held));
         }
-
-        if spec.choices.early_stopping_patience.is_some() && validation_records.is_none() {
+        if spec.choices.early_stopping_patience.is_some() && intake.validation.is_none() {
             let problem = "the training file is too small to hold records out; give a `validation_file`";
             return Err(Error::invalid_value("early_stopping_patience", problem));
         }
-
-        let mut tx = self.db().begin().await?;
-        let mut job = JobRow::lock(&mut tx, id).await?;
-        if job.awaits_admission(&mut tx).await? {
-            if let Spec::FineTune(own) = &mut job.spec {
-                own.hyperparameters
-                    .get_or_insert_with(|| spec.choices.resolve(spec.method, training.examples));
-            }
-            sqlx::query("UPDATE jobs SET spec = $2 WHERE id = $1")
-                .bind(id)
-                .bind(Json(&job.spec))
-                .execute(&mut *tx)
-                .await?;
-            job.set_input(&mut tx, TRAINING, &spec.training_file, Some(&training_records)).await?;
-            if let Some(records) = &validation_records {
-                let file_id = spec.validation_file.as_ref().unwrap_or(&spec.training_file);
-                job.set_input(&mut tx, VALIDATION, file_id, Some(records)).await?;
-            }
-            for blob in &pictures {
-                job.set_input(&mut tx, &format!("{PICTURES}{}", blob.id), &spec.training_file, Some(blob))
-                    .await?;
-            }
-            for (level, message) in notes {
-                job.note(&mut tx, level, &message).await?;
-            }
-            job.queue_next(&mut tx, Duration::ZERO).await?;
-        }
-        tx.commit().await?;
-        Ok(Status::Done)
+        Ok(intake)
     }
 
     pub(crate) async fn reject_job(&self, id: &str, why: Refusal) -> Result<()> {
@@ -219,6 +229,23 @@ impl Service {
 }
 
 impl JobRow {
+    /// Holds on to a fine-tune's records, and queues its first attempt.
+    pub(super) async fn admit(&mut self, tx: &mut Transaction, intake: Intake) -> Result<()> {
+        let spec = self.fine_tune()?;
+        self.set_input(tx, TRAINING, &spec.training_file, Some(&intake.training)).await?;
+        if let Some(records) = &intake.validation {
+            let file_id = spec.validation_file.as_ref().unwrap_or(&spec.training_file);
+            self.set_input(tx, VALIDATION, file_id, Some(records)).await?;
+        }
+        for blob in &intake.pictures {
+            self.set_input(tx, &format!("{PICTURES}{}", blob.id), &spec.training_file, Some(blob)).await?;
+        }
+        for (level, message) in intake.notes {
+            self.note(tx, level, &message).await?;
+        }
+        self.queue_next(tx, Duration::ZERO).await
+    }
+
     pub(super) async fn awaits_admission(&self, tx: &mut Transaction) -> Result<bool> {
         let attempt = sqlx::query("SELECT FROM attempts WHERE job_id = $1").bind(&self.id);
         Ok(!self.status.is_final() && attempt.fetch_optional(&mut **tx).await?.is_none())

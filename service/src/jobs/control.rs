@@ -152,7 +152,7 @@ impl Service {
     pub async fn resume_job(&self, caller: &Caller, id: &str, resumption: Resumption) -> Result<Job> {
         let compute = resumption.compute;
         let moved_to = match compute.as_ref().and_then(|compute| compute.cluster.as_deref()) {
-            Some(name) => Some(self.database.choose_cluster(caller, Some(name)).await?),
+            Some(name) => Some(Cluster::choose(self.db(), caller, Some(name)).await?),
             None => None,
         };
         let (mut tx, mut job) = self.lock_job(caller, id).await?;

@@ -62,11 +62,7 @@ impl Service {
     ) -> Result<Job> {
         new.check()?;
         let submission = self.receive_submission(caller, repetition, &new).await?;
-        let id = match submission.earlier_job(self.db()).await? {
-            Some(id) => id,
-            None => self.insert_job(&submission, new).await?,
-        };
-        self.get_job(caller, &id).await
+        self.answer(&submission, self.insert_job(&submission, new).await).await
     }
 
     async fn insert_job(&self, submission: &Submission<'_>, mut new: NewFineTune) -> Result<String> {
@@ -104,22 +100,27 @@ impl Service {
         if let Some(id) = submission.lock(&mut tx).await? {
             return Ok(id);
         }
-        if let Some(datasets) = Datasets::load(&mut tx, &caller.project_id, &spec).await? {
+        let datasets = Datasets::load(&mut tx, &caller.project_id, &spec).await?;
+        if let Some(datasets) = &datasets {
             spec.hyperparameters = Some(spec.choices.resolve(method, datasets.training.examples));
         }
         let labels = Labels { name: new.name, experiment: new.experiment, metadata: new.metadata };
-        let job = submission.insert(&mut tx, &place, labels, &Spec::FineTune(Box::new(spec))).await?;
+        let mut job = submission.insert(&mut tx, &place, labels, &Spec::FineTune(Box::new(spec))).await?;
         integrations.attach(&mut tx, &job.id).await?;
         let spec = job.fine_tune()?;
         origin.copy_to(&mut tx, &job).await?;
-        job.set_input(&mut tx, TRAINING, &spec.training_file, None).await?;
-        if let Some(file_id) = &spec.validation_file {
-            job.set_input(&mut tx, VALIDATION, file_id, None).await?;
-        }
         let (model, revision) = (&spec.base_model.name, &spec.base_model.revision);
         job.note(&mut tx, Level::Info, &format!("Created the job, on {model} at revision {revision}."))
             .await?;
-        chores::enqueue(&mut tx, chores::Kind::AdmitJob, &job.id).await?;
+        if let Some(datasets) = datasets.filter(|_| !spec.needs_records_read()) {
+            job.admit(&mut tx, datasets.into()).await?;
+        } else {
+            job.set_input(&mut tx, TRAINING, &spec.training_file, None).await?;
+            if let Some(file_id) = &spec.validation_file {
+                job.set_input(&mut tx, VALIDATION, file_id, None).await?;
+            }
+            chores::enqueue(&mut tx, chores::Kind::AdmitJob, &job.id).await?;
+        }
         tx.commit().await?;
         Ok(job.id)
     }

@@ -81,7 +81,7 @@ impl From<MetricType> for Kind {
 }
 
 #[derive(FromRow)]
-pub(super) struct EntryRow {
+pub(crate) struct EntryRow {
     pub job_id: String,
     pub number: i64,
     pub kind: Kind,
@@ -179,7 +179,7 @@ impl Service {
         .bind(job_id)
         .bind(cursor(job_id, query.after.as_deref())?.unwrap_or(0))
         .bind(Kind::from(filter.r#type))
-.bind(rows)
+        .bind(rows)
         .fetch_all(self.db())
         .await?;
         Ok(Page::new(points.into_iter().map(MetricPoint::from).collect(), rows, |point| point.id.clone()))

@@ -28,6 +28,9 @@ pub enum Kind {
     Telemetry,
 }
 
+/// About what a row takes beside its text and data, with its index.
+pub const ROW_BYTES: i64 = 128;
+
 pub struct Entry {
     kind: Kind,
     time: Timestamp,
@@ -35,7 +38,19 @@ pub struct Entry {
     node: Option<i32>,
     step: Option<i64>,
     text: Option<String>,
-    data: Option<Value>,
+    data: Option<Data>,
+}
+
+struct Data {
+    value: Value,
+    json: String,
+}
+
+impl Data {
+    fn new(value: Value) -> Self {
+        let value = text::storable_json(value);
+        Self { json: serde_json::to_string(&value).expect("a value is JSON"), value }
+    }
 }
 
 impl Entry {
@@ -44,7 +59,19 @@ impl Entry {
     }
 
     fn piece(&self, number: i64) -> Option<Piece> {
-        Some(Piece::of_entry(number, self.kind, self.step, self.time, self.node, self.data.as_ref()?))
+        Some(Piece::of_entry(number, self.kind, self.step, self.time, self.node, &self.data.as_ref()?.value))
+    }
+
+    fn reading(&self, name: &str) -> Option<&Value> {
+        self.data.as_ref().filter(|_| self.kind == Kind::Metrics)?.value.get(name)
+    }
+
+    fn json(&self) -> Option<&str> {
+        self.data.as_ref().map(|data| data.json.as_str())
+    }
+
+    fn bytes(&self) -> i64 {
+        ROW_BYTES + self.text.as_deref().into_iter().chain(self.json()).map(str::len).sum::<usize>() as i64
     }
 
     pub fn message(time: Timestamp, level: Level, message: &str) -> Self {
@@ -52,11 +79,7 @@ impl Entry {
     }
 
     pub fn metrics(time: Timestamp, step: i64, values: Metrics) -> Self {
-        Self {
-            step: Some(step),
-            data: Some(text::storable_json(values.into())),
-            ..Self::new(Kind::Metrics, time)
-        }
+        Self { step: Some(step), data: Some(Data::new(values.into())), ..Self::new(Kind::Metrics, time) }
     }
 
     pub fn log(node: Option<u32>, stretch: &Stretch) -> Self {
@@ -70,11 +93,7 @@ impl Entry {
     pub fn telemetry(node: u32, mut sample: Value) -> Self {
         let time = sample.as_object_mut().and_then(|fields| fields.remove("time")?.as_f64());
         let time = time.map_or(Timestamp::now(), Timestamp::reported);
-        Self {
-            node: Some(node as i32),
-            data: Some(text::storable_json(sample)),
-            ..Self::new(Kind::Telemetry, time)
-        }
+        Self { node: Some(node as i32), data: Some(Data::new(sample)), ..Self::new(Kind::Telemetry, time) }
     }
 }
 
@@ -106,7 +125,16 @@ impl Addition<'_> {
     }
 
     fn trained_tokens(&self) -> Option<i64> {
-        Some(self.steps().rev().find_map(|entry| entry.data.as_ref()?["trained_tokens"].as_f64())? as i64)
+        Some(self.steps().rev().find_map(|entry| entry.reading("trained_tokens")?.as_f64())? as i64)
+    }
+
+    /// The service's own notes are never dropped, and so do not count.
+    fn volume(&self, kind: Kind) -> i64 {
+        self.entries
+            .iter()
+            .filter(|entry| entry.kind == kind && self.attempt.is_some())
+            .map(Entry::bytes)
+            .sum()
     }
 
     /// A repeated step counts once. A command's own figures are left out, since nothing vouches for them.
@@ -140,8 +168,10 @@ impl JobRow {
                  RETURNING number)
              SELECT count(*), min(number) FROM undone",
         )
-.bind(&self.id)
-            .bind(step).fetch_one(&mut **tx).await?;
+        .bind(&self.id)
+        .bind(step)
+        .fetch_one(&mut **tx)
+        .await?;
         let Some(first) = first else { return Ok(()) };
         summaries::redo(tx, &self.id, first).await?;
         let (now, step) = (Timestamp::now(), step.max(0));
@@ -176,18 +206,22 @@ pub async fn append(tx: &mut Transaction, mut additions: Vec<Addition<'_>>) -> R
     let firsts: Vec<i64> = sqlx::query_scalar(
         "WITH numbered AS (
              UPDATE jobs j SET last_event = last_event + count, highest_step = greatest(highest_step, step),
-                 trained_tokens = coalesce(tokens, trained_tokens), counted_tokens = counted_tokens + uncounted
+                 trained_tokens = coalesce(tokens, trained_tokens), counted_tokens = counted_tokens + uncounted,
+                 log_bytes = log_bytes + logs, message_bytes = message_bytes + messages,
+                 metrics_bytes = metrics_bytes + metrics, telemetry_bytes = telemetry_bytes + telemetry
              FROM unnest((SELECT $1::text[]), (SELECT $2::bigint[]), (SELECT $3::bigint[]), (SELECT $4::bigint[]),
-                     (SELECT $17::bigint[])) WITH ORDINALITY AS new (id, count, step, tokens, uncounted, place)
+                     (SELECT $18::bigint[]), (SELECT $19::bigint[]), (SELECT $20::bigint[]), (SELECT $21::bigint[]),
+                     (SELECT $22::bigint[]))
+                 WITH ORDINALITY AS new (id, count, step, tokens, uncounted, logs, messages, metrics, telemetry, place)
              WHERE j.id = new.id RETURNING place, last_event - count + 1 AS first
          ), listed AS (
              SELECT array_agg(first ORDER BY place) AS firsts FROM numbered
          ), inserted AS (
-             INSERT INTO job_events (number, job_id, attempt, repeated, kind, created_at, level, node, step, text, data)
-             SELECT firsts[place] + own, job_id, attempt, repeated, kind, time, level, node, step, text, data
+             INSERT INTO job_events (number, job_id, attempt, repeated, kind, created_at, level, node, step, text, data, validates)
+             SELECT firsts[place] + own, job_id, attempt, repeated, kind, time, level, node, step, text, data::json, validates
              FROM listed, unnest($5::int[], $6::bigint[], $7::text[], $8::int[], $9::bool[], $10::text[],
-                     $11::timestamptz[], $12::text[], $13::int[], $14::bigint[], $15::text[], $16::jsonb[])
-                 AS e (place, own, job_id, attempt, repeated, kind, time, level, node, step, text, data))
+                     $11::timestamptz[], $12::text[], $13::int[], $14::bigint[], $15::text[], $16::text[], $17::bool[])
+                 AS e (place, own, job_id, attempt, repeated, kind, time, level, node, step, text, data, validates))
          SELECT firsts FROM listed",
     )
     .bind(column(&additions, |addition| addition.job.id.as_str()))
@@ -205,8 +239,13 @@ pub async fn append(tx: &mut Transaction, mut additions: Vec<Addition<'_>>) -> R
     .bind(column(&entries, |entry| entry.node))
     .bind(column(&entries, |entry| entry.step))
     .bind(column(&entries, |entry| entry.text.as_deref()))
-    .bind(column(&entries, |entry| entry.data.as_ref()))
+    .bind(column(&entries, |entry| entry.json()))
+    .bind(column(&entries, |entry| entry.reading("full_valid_loss").is_some()))
     .bind(column(&additions, Addition::uncounted_tokens))
+    .bind(column(&additions, |addition| addition.volume(Kind::Log)))
+    .bind(column(&additions, |addition| addition.volume(Kind::Message)))
+    .bind(column(&additions, |addition| addition.volume(Kind::Metrics)))
+    .bind(column(&additions, |addition| addition.volume(Kind::Telemetry)))
     .fetch_one(&mut **tx)
     .await?;
     for (Addition { job, entries, .. }, first) in additions.iter().zip(firsts) {

@@ -145,6 +145,15 @@ impl Spec {
     }
 }
 
+/// Those of [`JobRow`]. The others, such as the preflight, can be long.
+macro_rules! job_columns {
+    () => {
+        "id, project_id, cluster_id, status, spec, resources, priority, paused_by, preflight IS NOT NULL AS is_prepared,
+         highest_step, user_id, counted_tokens, setbacks, memory_level"
+    };
+}
+pub(crate) use job_columns;
+
 #[derive(FromRow)]
 pub(crate) struct JobRow {
     pub id: String,
@@ -168,13 +177,11 @@ pub(crate) struct JobRow {
 impl JobRow {
     /// Lock order everywhere: the job, then its attempt.
     pub async fn lock(tx: &mut Transaction, id: &str) -> Result<Self> {
-        sqlx::query_as(
-            "SELECT *, preflight IS NOT NULL AS is_prepared FROM jobs WHERE id = $1 FOR NO KEY UPDATE",
-        )
-        .bind(id)
-        .fetch_optional(&mut **tx)
-        .await?
-        .ok_or_else(|| no_such_job(id))
+        sqlx::query_as(concat!("SELECT ", job_columns!(), " FROM jobs WHERE id = $1 FOR NO KEY UPDATE"))
+            .bind(id)
+            .fetch_optional(&mut **tx)
+            .await?
+            .ok_or_else(|| no_such_job(id))
     }
 
     fn fine_tune(&self) -> Result<&FineTune> {

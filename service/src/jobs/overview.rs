@@ -84,7 +84,7 @@ impl Service {
         // Only the end of the journal is searched, so a job that logs much and steps seldom costs no more.
         let steps = sqlx::query_as::<_, LatestStep>(
             "SELECT id AS job_id, step,
-                    jsonb_path_query_first(data, '$.total_steps ? (@.type() == \"number\")')::float8 AS total_steps
+                    jsonb_path_query_first(data::jsonb, '$.total_steps ? (@.type() == \"number\")')::float8 AS total_steps
              FROM jobs, LATERAL (
                  SELECT step, data FROM job_events
                  WHERE job_id = id AND number > last_event - 1000 AND kind = 'metrics' AND NOT undone

@@ -61,8 +61,7 @@ impl Service {
         .fetch_all(self.db())
         .await?;
         let validation: Option<EntryRow> = sqlx::query_as(
-            "SELECT * FROM job_events WHERE job_id = $1 AND kind = 'metrics' AND data ? 'full_valid_loss' AND NOT undone
-             ORDER BY number DESC LIMIT 1",
+            "SELECT * FROM job_events WHERE job_id = $1 AND validates AND NOT undone ORDER BY number DESC LIMIT 1",
         )
         .bind(job_id)
         .fetch_optional(self.db())

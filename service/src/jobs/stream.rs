@@ -3,6 +3,7 @@
 
 use futures::{StreamExt, TryStreamExt, stream::BoxStream};
 use serde::{Deserialize, Serialize};
+use sqlx::PgConnection;
 use utoipa::IntoParams;
 
 use super::{
@@ -16,9 +17,13 @@ use crate::{
     Result, Service,
     access::Caller,
     changes::{Subscription, Topic},
+    column,
+    lookups::{self, Lookup, Placed},
 };
 
 const ROWS_AT_ONCE: i64 = 200;
+/// A stream that is further behind has a query to itself, so that it holds up no other.
+const NEARLY_LIVE: i64 = 20;
 
 #[derive(Debug, Default, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -54,12 +59,37 @@ pub struct Item {
     pub payload: Payload,
 }
 
-struct Follower {
-    service: Service,
-    caller: Caller,
+#[derive(Clone)]
+pub(crate) struct Cursor {
     job_id: String,
     with_logs: bool,
     after: i64,
+}
+
+impl Lookup for EntryRow {
+    type Key = Cursor;
+
+    async fn find_all(db: &mut PgConnection, cursors: &[Cursor]) -> sqlx::Result<Vec<Placed<Self>>> {
+        sqlx::query_as(
+            "SELECT place, e.* FROM unnest((SELECT $1::text[]), (SELECT $2::bool[]), (SELECT $3::bigint[]))
+                 WITH ORDINALITY AS wanted (job, with_logs, after, place), LATERAL (
+                 SELECT * FROM job_events WHERE job_id = job AND number > after AND (with_logs OR kind <> 'log')
+                 ORDER BY number LIMIT (SELECT $4::bigint)) e
+             ORDER BY number",
+        )
+        .bind(column(cursors, |cursor| &cursor.job_id))
+        .bind(column(cursors, |cursor| cursor.with_logs))
+        .bind(column(cursors, |cursor| cursor.after))
+        .bind(ROWS_AT_ONCE)
+        .fetch_all(db)
+        .await
+    }
+}
+
+struct Follower {
+    service: Service,
+    caller: Caller,
+    cursor: Cursor,
     changes: Subscription,
     told: Option<(JobStatus, String)>,
     done: bool,
@@ -78,9 +108,11 @@ impl Service {
         let follower = Follower {
             service: self.clone(),
             caller: caller.clone(),
-            job_id: job_id.to_owned(),
-            with_logs: query.logs.unwrap_or(true),
-            after: events::cursor(job_id, query.after.as_deref())?.unwrap_or(0),
+            cursor: Cursor {
+                job_id: job_id.to_owned(),
+                with_logs: query.logs.unwrap_or(true),
+                after: events::cursor(job_id, query.after.as_deref())?.unwrap_or(0),
+            },
             changes: self.changes.subscribe(Topic::Job(job_id)),
             told: None,
             done: false,
@@ -106,14 +138,16 @@ impl Follower {
 
     async fn look(&mut self) -> Result<Vec<Item>> {
         // The job is read first, so that the rows hold everything that it said before it ended.
-        let job = self.service.job_row(&self.caller.project_id, &self.job_id).await?;
-        let rows = if job.last_event > self.after { self.new_rows().await? } else { Vec::new() };
-        let job = Job::from(job);
-        self.after = rows.last().map_or(self.after, |row| row.number);
+        let job = self.service.job_row(&self.caller.project_id, &self.cursor.job_id).await?;
+        let rows = self.new_rows(job.last_event.saturating_sub(self.cursor.after)).await?;
+        let (last_event, job) = (job.last_event, Job::from(job));
+        self.cursor.after = rows.last().map_or(self.cursor.after, |row| row.number);
         let mut items: Vec<_> = rows.into_iter().map(|row| self.item(row)).collect();
         if items.len() as i64 == ROWS_AT_ONCE {
             return Ok(items);
         }
+        // Past the logs that it leaves out, or each look would read them again.
+        self.cursor.after = self.cursor.after.max(last_event);
         let JobCommon { status, status_detail, queue_position, .. } = job.common();
         let now = (*status, status_detail.clone());
         if self.told.replace(now.clone()) != Some(now) {
@@ -129,18 +163,17 @@ impl Follower {
         Ok(items)
     }
 
-    async fn new_rows(&self) -> Result<Vec<EntryRow>> {
-        // The subqueries keep it to one plan, which costs more to make than to run.
-        let rows = sqlx::query_as(
-            "SELECT * FROM job_events WHERE job_id = $1 AND number > (SELECT $2::bigint)
-                 AND ((SELECT $3::bool) OR kind <> 'log') ORDER BY number LIMIT (SELECT $4::bigint)",
-        );
-        let rows = rows.bind(&self.job_id).bind(self.after).bind(self.with_logs).bind(ROWS_AT_ONCE);
-        Ok(rows.fetch_all(self.service.db()).await?)
+    async fn new_rows(&self, behind: i64) -> Result<Vec<EntryRow>> {
+        let (cursor, db) = (self.cursor.clone(), self.service.db());
+        Ok(match behind {
+            ..=0 => Vec::new(),
+            1..=NEARLY_LIVE => self.service.news.find_rows(db, cursor).await?,
+            _ => lookups::alone(&mut *db.acquire().await?, cursor).await?,
+        })
     }
 
     fn item(&self, row: EntryRow) -> Item {
-        let id = Some(events::entry_id(&self.job_id, row.number));
+        let id = Some(events::entry_id(&row.job_id, row.number));
         let (name, payload) = match row.kind {
             Kind::Message => ("message", Payload::Message(row.into())),
             Kind::Metrics => ("metrics", Payload::Metrics(row.into())),

@@ -1,17 +1,17 @@
 //! Creating a job exactly once, however often the request is sent.
 
-use serde_json::json;
 use std::{collections::BTreeMap, time::Duration};
 
 use chrono::{DateTime, Utc};
 use serde::Serialize;
+use serde_json::json;
 use sqlx::{PgExecutor, types::Json};
 use tunery_protocol::{
     content::Sha256,
     site::{Priority, Resources},
 };
 
-use super::{JobRow, Spec, request::Compute};
+use super::{JobRow, Spec, job_columns, request::Compute, view::Job};
 use crate::{
     Error, Result, Service, Transaction, access::Caller, clusters::Cluster, limits::storage::Room,
     quotas::Quota, text, wire::new_id,
@@ -38,7 +38,7 @@ pub(super) struct Submission<'a> {
 
 impl Submission<'_> {
     /// The job that this same request has already made.
-    pub async fn earlier_job(&self, db: impl PgExecutor<'_>) -> Result<Option<String>> {
+    async fn earlier_job(&self, db: impl PgExecutor<'_>) -> Result<Option<String>> {
         let Some(key) = &self.repetition.idempotency_key else {
             // A retry can also overtake the slow request that it repeats. Ordered by id, this could walk all jobs.
             return Ok(sqlx::query_scalar(
@@ -89,12 +89,13 @@ impl Submission<'_> {
         spec: &Spec,
     ) -> Result<JobRow> {
         let status = spec.first_status();
-        let job: JobRow = sqlx::query_as(
+        let job: JobRow = sqlx::query_as(concat!(
             "INSERT INTO jobs (id, project_id, cluster_id, api_key_id, kind, status, status_detail, priority,
                                experiment, metadata, spec, resources, idempotency_key, request_sha256, from_retry, name, user_id)
              VALUES ($1, $2, $3, $4, $8->>'kind', $14, $15, $5, $6, $7, $8, $9, $10, $11, $12, $13, $16)
-             RETURNING *, false AS is_prepared",
-        )
+             RETURNING ",
+            job_columns!()
+        ))
         .bind(new_id(if matches!(spec, Spec::FineTune(_)) { "ftjob-" } else { "job-" }))
         .bind(&self.caller.project_id)
         .bind(&place.cluster.id)
@@ -109,7 +110,8 @@ impl Submission<'_> {
         .bind(self.repetition.is_client_retry)
         .bind(labels.name)
         .bind(status)
-        .bind(status.detail()).bind(&self.caller.user_id)
+        .bind(status.detail())
+        .bind(&self.caller.user_id)
         .fetch_one(&mut **tx)
         .await?;
         // A command and its variables stay out: users paste tokens into them, and an event is kept for good.
@@ -135,7 +137,15 @@ pub(super) struct Labels {
 }
 
 impl Service {
-    /// Look for its earlier job before any check, since what the first try named may have been deleted since.
+    /// A repetition gets its earlier job even if it is now refused, as when what it names has been deleted since.
+    pub(super) async fn answer(&self, submission: &Submission<'_>, made: Result<String>) -> Result<Job> {
+        let id = match made {
+            Ok(id) => id,
+            Err(error) => submission.earlier_job(self.db()).await?.ok_or(error)?,
+        };
+        self.get_job(submission.caller, &id).await
+    }
+
     pub(super) async fn receive_submission<'a>(
         &self,
         caller: &'a Caller,
@@ -151,13 +161,14 @@ impl Service {
 
     pub(super) async fn find_place(&self, caller: &Caller, compute: Option<Compute>) -> Result<Place> {
         let compute = compute.unwrap_or_default();
-        let cluster = self.database.choose_cluster(caller, compute.cluster.as_deref()).await?;
+        let mut db = self.db().acquire().await?;
+        let cluster = Cluster::choose(&mut *db, caller, compute.cluster.as_deref()).await?;
         let priority = compute.priority.unwrap_or_default();
         let resources = cluster.fit(compute.resources(Resources::default())?, priority)?;
-        let quota = Quota::load(self.db(), &caller.project_id).await?;
+        let quota = Quota::load(&mut *db, &caller.project_id).await?;
         quota.admit(&resources, priority)?;
         if quota.max_stored_bytes.is_some() {
-            Room::of(self.db(), &caller.project_id).await?.admit(0)?;
+            Room::of(&mut *db, &caller.project_id).await?.admit(0)?;
         }
         Ok(Place { cluster, priority, resources })
     }

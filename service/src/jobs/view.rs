@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
-use sqlx::{FromRow, PgPool, types::Json};
+use sqlx::{FromRow, PgConnection, types::Json};
 use tunery_protocol::{
     fine_tune::Sample,
     run_folder::Cause,
@@ -202,7 +202,7 @@ impl Lookup for Row {
     /// A project's id and a job's.
     type Key = (String, String);
 
-    async fn find_all(db: &PgPool, keys: &[Self::Key]) -> sqlx::Result<Vec<Placed<Self>>> {
+    async fn find_all(db: &mut PgConnection, keys: &[Self::Key]) -> sqlx::Result<Vec<Placed<Self>>> {
         sqlx::query_as(select_jobs!(
             "SELECT place, found.* FROM unnest((SELECT $1::text[]), (SELECT $2::text[]))
                  WITH ORDINALITY AS wanted (project, job, place), LATERAL (",
@@ -341,7 +341,10 @@ impl Service {
         .bind(filter.without_metadata)
         .bind(rows)
         .bind(filter.kind)
-        .bind(filter.status).bind(&filter.user_id).bind(&caller.user_id).bind(cluster_id)
+        .bind(filter.status)
+        .bind(&filter.user_id)
+        .bind(&caller.user_id)
+        .bind(cluster_id)
         // Planned for these values: which index is best depends on the filters that are set.
         .persistent(false)
         .fetch_all(self.db())

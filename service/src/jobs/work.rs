@@ -1,8 +1,9 @@
 //! What a job's attempts are given to do, and what preparation gives back.
 
+use anyhow::Context;
 use sqlx::types::Json;
 use tunery_protocol::{
-    content::{Artifact, Content},
+    content::{Artifact, Content, Sha256},
     model::UNPINNED,
     run_folder::Level,
     worker::{Preparation, Work},
@@ -13,20 +14,24 @@ use crate::{Result, Transaction, models::MODEL_FOLDER, text};
 
 impl FineTune {
     async fn preparation(&self, tx: &mut Transaction, job: &JobRow) -> Result<Preparation> {
-        let inputs = |name: &'static str| {
-            sqlx::query_as::<_, Content>(
-                "SELECT bytes, sha256 FROM job_inputs JOIN blobs ON blobs.id = blob_id
-                 WHERE job_id = $1 AND starts_with(name, $2) ORDER BY sha256",
-            )
-            .bind(&job.id)
-            .bind(name)
+        let inputs: Vec<(String, i64, Sha256)> = sqlx::query_as(
+            "SELECT name, bytes, sha256 FROM job_inputs, LATERAL (SELECT * FROM blobs WHERE id = blob_id OFFSET 0) b
+             WHERE job_id = $1 AND name ^@ ANY($2) ORDER BY sha256",
+        )
+        .bind(&job.id)
+        .bind([TRAINING, VALIDATION, PICTURES])
+        .fetch_all(&mut **tx)
+        .await?;
+        let named = |start: &'static str| {
+            let own = inputs.iter().filter(move |(name, ..)| name.starts_with(start));
+            own.map(|(_, bytes, sha256)| Content { bytes: *bytes as u64, sha256: sha256.clone() })
         };
         Ok(Preparation {
             method: self.method,
             base_model: self.base_model.clone(),
-            training: inputs(TRAINING).fetch_one(&mut **tx).await?,
-            validation: inputs(VALIDATION).fetch_optional(&mut **tx).await?,
-            pictures: inputs(PICTURES).fetch_all(&mut **tx).await?,
+            training: named(TRAINING).next().context("an admitted job holds its records")?,
+            validation: named(VALIDATION).next(),
+            pictures: named(PICTURES).collect(),
             max_length: self.hyperparameters()?.max_length,
             resolution: self.hyperparameters()?.resolution,
         })

@@ -7,52 +7,47 @@ use tunery_protocol::run_folder::Level;
 
 use crate::{
     Result, Service, Transaction, column,
-    jobs::{JobRow, curves::summaries, journal::Kind},
+    jobs::{
+        JobRow,
+        curves::summaries,
+        journal::{Kind, ROW_BYTES},
+    },
 };
-
-/// About what a row takes, with its index.
-macro_rules! row_bytes {
-    () => {
-        "(128 + coalesce(octet_length(text), 0) + coalesce(octet_length(data::text), 0))"
-    };
-}
 
 #[derive(FromRow)]
 struct Row {
     number: i64,
-    bytes: i32,
+    bytes: i64,
     /// The same for rows of one curve.
     series: i32,
 }
 
 impl Service {
-    /// Counts what attempts have added since the last call. The service's own notes are never dropped.
+    /// The service's own notes are never dropped.
     pub(crate) async fn bound_volumes(&self, tx: &mut Transaction, jobs: &[&JobRow]) -> Result<()> {
-        let grown: Vec<(String, Kind, i64, bool)> = sqlx::query_as(concat!(
-            "INSERT INTO job_volumes AS v (job_id, kind, bytes, counted_to)
-             SELECT id, added.* FROM unnest($1::text[]) AS id, LATERAL (
-                 SELECT kind, sum(", row_bytes!(), "), max(number) FROM job_events
-                 WHERE job_id = id AND attempt IS NOT NULL
-                     AND number > (SELECT coalesce(max(counted_to), 0) FROM job_volumes WHERE job_id = id) GROUP BY kind) added
-             ON CONFLICT (job_id, kind) DO UPDATE SET bytes = v.bytes + excluded.bytes, counted_to = excluded.counted_to
-             RETURNING job_id, kind, bytes, told"
-        ))
+        let bounds = &self.settings.bounds;
+        let outgrown: Vec<(String, Kind, i64, bool)> = sqlx::query_as(
+            "SELECT wanted, v.kind, most, v.kind = ANY(cut_kinds)
+             FROM unnest((SELECT $1::text[])) AS wanted, LATERAL (SELECT * FROM jobs WHERE id = wanted OFFSET 0) j,
+                 LATERAL (VALUES ('log', log_bytes, $2), ('message', message_bytes, $3), ('metrics', metrics_bytes, $4),
+                                 ('telemetry', telemetry_bytes, $5)) v (kind, bytes, most)
+             WHERE bytes > most",
+        )
         .bind(column(jobs, |job| &job.id))
+        .bind(bounds.job_log_bytes)
+        .bind(bounds.job_event_bytes)
+        .bind(bounds.job_metric_bytes)
+        .bind(bounds.job_telemetry_bytes)
         .fetch_all(&mut **tx)
         .await?;
-        let bounds = &self.settings.bounds;
-        for (job_id, kind, bytes, told) in grown {
-            let (most, what, remedy) = match kind {
-                Kind::Log => {
-                    (bounds.job_log_bytes, "logs", "the oldest are dropped; its artifacts keep the log files")
-                }
-                Kind::Message => (bounds.job_event_bytes, "messages", "the oldest are dropped"),
-                Kind::Metrics => (bounds.job_metric_bytes, "metrics", "they are thinned evenly"),
-                Kind::Telemetry => (bounds.job_telemetry_bytes, "system readings", "they are thinned evenly"),
-                Kind::Rewind => continue,
+        for (job_id, kind, most, told) in outgrown {
+            let (what, remedy) = match kind {
+                Kind::Log => ("logs", "the oldest are dropped; its artifacts keep the log files"),
+                Kind::Message | Kind::Rewind => ("messages", "the oldest are dropped"),
+                Kind::Metrics => ("metrics", "they are thinned evenly"),
+                Kind::Telemetry => ("system readings", "they are thinned evenly"),
             };
-            if bytes > most
-                && cut(tx, &job_id, kind, most / 2).await?
+            if cut(tx, &job_id, kind, most / 2).await?
                 && !told
                 && let Some(job) = jobs.iter().find(|job| job.id == job_id)
             {
@@ -67,13 +62,14 @@ impl Service {
 
 /// Whether anything was dropped.
 async fn cut(tx: &mut Transaction, job_id: &str, kind: Kind, room: i64) -> Result<bool> {
-    let rows: Vec<Row> = sqlx::query_as(concat!(
-        "SELECT number, ", row_bytes!(), " AS bytes,
-                hashtext(concat(node, undone, CASE jsonb_typeof(data) WHEN 'object' THEN ARRAY(SELECT jsonb_object_keys(data)) END)) AS series
-         FROM job_events WHERE job_id = $1 AND kind = $2 AND attempt IS NOT NULL ORDER BY number"
-    ))
+    let rows: Vec<Row> = sqlx::query_as(
+        "SELECT number, $3 + coalesce(octet_length(text), 0) + coalesce(octet_length(data::text), 0) AS bytes,
+                hashtext(concat(node, undone, ARRAY(SELECT json_object_keys(data) ORDER BY 1))) AS series
+         FROM job_events WHERE job_id = $1 AND kind = $2 AND attempt IS NOT NULL ORDER BY number",
+    )
     .bind(job_id)
     .bind(kind)
+    .bind(ROW_BYTES)
     .fetch_all(&mut **tx)
     .await?;
     let mut kept: Vec<&Row> = rows.iter().collect();
@@ -86,7 +82,12 @@ async fn cut(tx: &mut Transaction, job_id: &str, kind: Kind, room: i64) -> Resul
     let dropped: Vec<i64> = rows.iter().map(|row| row.number).filter(is_dropped).collect();
     sqlx::query(
         "WITH dropped AS (DELETE FROM job_events WHERE job_id = $1 AND number IN (SELECT unnest($3::bigint[])))
-         UPDATE job_volumes SET bytes = $4, told = told OR cardinality($3) > 0 WHERE job_id = $1 AND kind = $2",
+         UPDATE jobs SET log_bytes = CASE $2 WHEN 'log' THEN $4 ELSE log_bytes END,
+             message_bytes = CASE $2 WHEN 'message' THEN $4 ELSE message_bytes END,
+             metrics_bytes = CASE $2 WHEN 'metrics' THEN $4 ELSE metrics_bytes END,
+             telemetry_bytes = CASE $2 WHEN 'telemetry' THEN $4 ELSE telemetry_bytes END,
+             cut_kinds = CASE WHEN cardinality($3) = 0 THEN cut_kinds ELSE array_remove(cut_kinds, $2) || $2::text END
+         WHERE id = $1",
     )
     .bind(job_id)
     .bind(kind)
@@ -101,7 +102,7 @@ async fn cut(tx: &mut Transaction, job_id: &str, kind: Kind, room: i64) -> Resul
 }
 
 fn size(rows: &[&Row]) -> i64 {
-    rows.iter().map(|row| i64::from(row.bytes)).sum()
+    rows.iter().map(|row| row.bytes).sum()
 }
 
 /// Keeps each series' last row, and its first in each of ever wider spans. So the whole run is kept at one
@@ -127,7 +128,7 @@ fn newest<'a>(rows: &'a [&'a Row], room: i64) -> &'a [&'a Row] {
         && bytes > room
         && !rest.is_empty()
     {
-        (rows, bytes) = (rest, bytes - i64::from(oldest.bytes));
+        (rows, bytes) = (rest, bytes - oldest.bytes);
     }
     rows
 }

@@ -13,6 +13,7 @@ use super::{aliases, is_own, no_such_model};
 use crate::{
     Error, Result, Service,
     access::Caller,
+    clusters::Cluster,
     jobs::JobRow,
     wire::{Deleted, Page, Timestamp, object_tag},
 };
@@ -100,7 +101,7 @@ impl Service {
                 sqlx::query_as(select_models!("WHERE names.id = $2")).bind(&caller.project_id).bind(name);
             return query.fetch_optional(self.db()).await?.ok_or_else(|| no_such_model(name));
         }
-        let cluster = self.database.choose_cluster(caller, None).await.ok();
+        let cluster = Cluster::choose(self.db(), caller, None).await.ok();
         self.pin_base_model(&caller.project_id, name, cluster.as_ref()).await?;
         let first_seen = sqlx::query_scalar(
             "SELECT coalesce(min(created_at), now()) FROM base_models WHERE name = $1 AND coalesce(project_id, $2) = $2",

@@ -17,6 +17,7 @@ use crate::{
     Error, Result, Service,
     access::Caller,
     blobs::{Blob, StoredFiles},
+    clusters::Cluster,
     files::FileRow,
     text,
     wire::new_id,
@@ -64,9 +65,7 @@ impl Service {
         if let Some(suffix) = &new.suffix {
             text::check_length("suffix", suffix, 64)?;
         }
-        let cluster = self
-            .database
-            .choose_cluster(caller, new.cluster.as_deref())
+        let cluster = Cluster::choose(self.db(), caller, new.cluster.as_deref())
             .await
             .map_err(|error| error.about("cluster"))?;
         let files = self.adapter_files(caller, &new.files).await?;

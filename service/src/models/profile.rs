@@ -14,6 +14,7 @@ use crate::{
     Error, Result, Service,
     access::Caller,
     blobs::Download,
+    clusters::Cluster,
     wire::{Page, Timestamp, object_tag},
 };
 
@@ -81,7 +82,7 @@ impl Service {
             let tuning = Some(Tuning { method, lora, quantization, files });
             return Ok(ModelProfile { id, modality, base: base_model, lacks_chat_template: false, tuning });
         }
-        let cluster = self.database.choose_cluster(caller, None).await.ok();
+        let cluster = Cluster::choose(self.db(), caller, None).await.ok();
         let base = self.pin_base_model(&caller.project_id, name, cluster.as_ref()).await?;
         let modality = if is_pipeline(&base) == Some(true) { Modality::Images } else { Modality::Text };
         let lacks = sqlx::query_scalar(

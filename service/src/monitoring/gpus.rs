@@ -60,7 +60,7 @@ impl Service {
                  WHERE recent.attempt = a.number AND recent.created_at > now() - interval '5 minutes'
                      AND node BETWEEN 0 AND cardinality(a.nodes) - 1 AND pg_column_size(data) < 32768
                  ORDER BY node, recent.number DESC) newest
-             WHERE a.state <> 'ended' AND a.state = 'running' AND a.gpus > 0 AND jsonb_typeof(newest.data->'gpus') = 'array'",
+             WHERE a.state <> 'ended' AND a.state = 'running' AND a.gpus > 0 AND json_typeof(newest.data->'gpus') = 'array'",
         )
         .fetch_all(self.db())
         .await?;

@@ -181,7 +181,7 @@ impl Service {
         let cluster = settings.compute.as_mut().and_then(|compute| compute.cluster.take());
         let model = self.served_model(caller, &name, settings.serves.take(), cluster.as_deref()).await?;
         let cluster_id = match cluster {
-            Some(name) => self.database.choose_cluster(caller, Some(&name)).await?.id,
+            Some(name) => Cluster::choose(self.db(), caller, Some(&name)).await?.id,
             None => self.placement(&model).await?.0,
         };
         let mut tx = self.db().begin().await?;

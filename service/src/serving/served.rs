@@ -10,6 +10,7 @@ use crate::{
     Error, Result, Service,
     access::Caller,
     blobs::Download,
+    clusters::Cluster,
     models::{self, Tuned},
     wire::new_id,
 };
@@ -87,7 +88,7 @@ impl Service {
             let (base_model, home_cluster) = match self.deployed_base(&project_id, name).await? {
                 Some((Json(base_model), cluster_id)) => (base_model, Some(cluster_id)),
                 None => {
-                    let cluster = self.database.choose_cluster(caller, cluster).await;
+                    let cluster = Cluster::choose(self.db(), caller, cluster).await;
                     (self.pin_base_model(&project_id, name, cluster.as_ref().ok()).await?, None)
                 }
             };

@@ -162,9 +162,11 @@ impl Service {
                  input_tokens = u.input_tokens + excluded.input_tokens,
                  output_tokens = u.output_tokens + excluded.output_tokens, images = u.images + excluded.images",
         )
-        .bind(&gauge.project_id).bind(&gauge.cluster_id)
-.bind(counts.by_account.keys().map(|(model, _)| model).collect::<Vec<_>>())
-.bind(counts.by_account.keys().map(|(_, user_id)| user_id).collect::<Vec<_>>()).bind(column(0))
+        .bind(&gauge.project_id)
+        .bind(&gauge.cluster_id)
+        .bind(counts.by_account.keys().map(|(model, _)| model).collect::<Vec<_>>())
+        .bind(counts.by_account.keys().map(|(_, user_id)| user_id).collect::<Vec<_>>())
+        .bind(column(0))
         .bind(column(1))
         .bind(column(2))
         .bind(column(3))

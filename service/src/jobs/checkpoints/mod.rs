@@ -94,7 +94,9 @@ impl JobRow {
              INSERT INTO checkpoints (id, job_id, step, manifest, cluster_id, attempt_id) VALUES ($1, $2, $3, $4, $5, $6)
              ON CONFLICT (job_id, step) DO NOTHING",
         )
-        .bind(&id).bind(&self.id).bind(i64::from(manifest.step))
+        .bind(&id)
+        .bind(&self.id)
+        .bind(i64::from(manifest.step))
         .bind(text::storable_json(serde_json::to_value(&manifest)?))
         .bind(cluster_id)
         .bind(attempt_id)

@@ -27,11 +27,7 @@ impl Service {
     ) -> Result<Job> {
         new.check()?;
         let submission = self.receive_submission(caller, repetition, &new).await?;
-        let id = match submission.earlier_job(self.db()).await? {
-            Some(id) => id,
-            None => self.insert_command(&submission, new).await?,
-        };
-        self.get_job(caller, &id).await
+        self.answer(&submission, self.insert_command(&submission, new).await).await
     }
 
     async fn insert_command(&self, submission: &Submission<'_>, new: NewCommand) -> Result<String> {
@@ -93,11 +89,15 @@ impl Service {
         spec.resolve_outputs_of_others(&mut tx, &caller.project_id).await?;
         let said = format!("Created the job, in the environment {}.", spec.settings.environment);
         let labels = Labels { name: new.name, experiment: new.experiment, metadata: new.metadata };
-        let job = submission.insert(&mut tx, &place, labels, &Spec::Command(Box::new(spec))).await?;
+        let mut job = submission.insert(&mut tx, &place, labels, &Spec::Command(Box::new(spec))).await?;
         integrations.attach(&mut tx, &job.id).await?;
         job.hold_inputs(&mut tx).await?;
         job.note(&mut tx, Level::Info, &said).await?;
-        chores::enqueue(&mut tx, chores::Kind::AdmitJob, &job.id).await?;
+        // Another job's output can turn out to be missing, which fails this one and does not refuse it.
+        let follows_a_job = job.command()?.settings.inputs.values().any(|input| input.job.is_some());
+        if follows_a_job || !matches!(job.admit_command(&mut tx).await?, chores::Status::Done) {
+            chores::enqueue(&mut tx, chores::Kind::AdmitJob, &job.id).await?;
+        }
         tx.commit().await?;
         Ok(job.id)
     }

@@ -167,7 +167,9 @@ impl JobRow {
                 .await
                 .map(|()| Status::NotYet);
         }
-        self.take_inputs(tx).await?;
+        if spec.settings.code.is_some() || !spec.settings.inputs.is_empty() {
+            self.take_inputs(tx).await?;
+        }
         self.queue_next(tx, Duration::ZERO).await.map(|()| Status::Done)
     }
 

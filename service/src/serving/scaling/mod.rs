@@ -182,7 +182,7 @@ async fn load(tx: &mut Transaction, id: &str) -> Result<Option<Row>> {
     )
     .bind(id)
     .bind(YIELD_AFTER)
-.bind(SETTLING)
+    .bind(SETTLING)
     .fetch_optional(&mut **tx)
     .await?)
 }
